@@ -1,0 +1,134 @@
+"""Argument checks. Each error names the argument, what it got and the remedy."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import reprlib
+from collections.abc import Callable, Hashable, Mapping
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+Seconds: TypeAlias = float | timedelta
+
+_brief = reprlib.Repr()
+_brief.maxother = 80
+show = _brief.repr
+
+
+def number(name: str, value: Any, wanted: str, fits: Callable[[float], bool]) -> float:
+    """Return `value` as a plain int or float, if it is a number that `fits`."""
+    plain: float = value
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__float__"):
+            raise TypeError(f"{name} must be {wanted}, got {type(value).__name__} {show(value)}")
+        plain = float(value)
+    if not fits(plain):
+        raise ValueError(f"{name} must be {wanted}, got {show(value)}")
+    return plain
+
+
+def _is_count(value: float) -> bool:
+    return value >= 1 and value % 1 == 0
+
+
+def count(name: str, value: Any) -> int:
+    return int(number(name, value, "a whole number from 1", _is_count))
+
+
+def cap(name: str, value: Any) -> float:
+    wanted = "a whole number from 1, or math.inf for no limit"
+    checked = number(name, value, wanted, lambda n: n == math.inf or _is_count(n))
+    return checked if checked == math.inf else int(checked)
+
+
+def amount(name: str, value: Any, *, zero: bool = False) -> float:
+    wanted = "a finite number " + ("from 0" if zero else "above 0")
+    return number(name, value, wanted, lambda n: 0 < n < math.inf or (zero and n == 0))
+
+
+def seconds(name: str, value: Any, *, zero: bool = False, endless: bool = False) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    wanted = f"a {'' if endless else 'finite '}number of seconds {'from' if zero else 'above'} 0"
+    return number(
+        name, value, wanted, lambda n: (n >= 0 if zero else n > 0) and (endless or n < math.inf)
+    )
+
+
+def timeout(value: Any) -> float | None:
+    return None if value is None else seconds("timeout", value, endless=True)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {show(value)}")
+    return value
+
+
+def choice(name: str, value: Any, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {show(value)}")
+    return str(value)
+
+
+def priority(value: Any) -> float:
+    return number("priority", value, "a number (higher starts first)", lambda n: not math.isnan(n))
+
+
+def weight(value: Any) -> int:
+    return count("weight", value)
+
+
+def key(value: Any, name: str = "key") -> Hashable:
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be hashable, such as a string or a tuple, got a {type(value).__name__}"
+        ) from None
+    return value  # type: ignore[no-any-return]
+
+
+def cost(value: Any) -> dict[str, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise TypeError(f'cost must map units to amounts, as in {{"tokens": 9}}, got {show(value)}')
+    return {unit: amount(f"cost[{unit!r}]", each) for unit, each in value.items()} or None
+
+
+def function(fn: object) -> None:
+    if callable(fn):
+        return
+    if inspect.iscoroutine(fn):
+        fn.close()  # else a "never awaited" warning would follow this error
+        raise TypeError(
+            f"fn must be a function, got a coroutine object: pass {fn.__name__} itself, not "
+            f"{fn.__name__}(...), and let runpool call it"
+        )
+    raise TypeError(f"fn must be an async function, got a {type(fn).__name__}")
+
+
+def is_async(fn: object) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def callback(name: str, value: object) -> None:
+    """Require a plain function: runpool calls these without awaiting them."""
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, got {show(value)}")
+    if is_async(value):
+        raise TypeError(
+            f"{name} must be a plain function, got the async function {show(value)}: "
+            "use 'def', and do any awaiting inside the job"
+        )
+
+
+def call(name: str, fn: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """Call a callback, refusing the lambda that hides an async function."""
+    result = fn(*args, **kwargs)
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError(f"{name} must be a plain function, but it returned a coroutine")
+    return result

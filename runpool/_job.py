@@ -1,0 +1,382 @@
+"""One job's life: its options, an attempt in its own context, and what comes after."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping
+from contextvars import Context, ContextVar
+from types import CoroutineType, coroutine
+from typing import Any, TypeAlias
+
+import anyio
+
+from . import _checks as checks
+from ._admission import Admission
+from ._checks import Seconds
+from ._errors import JobCancelled, NotAwaitable, RetryAfter
+from ._events import EventKind, RunningJob
+from ._loops import unprotected
+from ._retry import LONGEST_PAUSE, Retry, check_retry, delay_after
+from ._ticket import CANCELLED, FAILED, OUT, SUCCEEDED, Share, Ticket
+
+Priority: TypeAlias = float | Callable[..., float]
+Key: TypeAlias = Hashable | Callable[..., Hashable]
+Weight: TypeAlias = int | Callable[..., int]
+Cost: TypeAlias = Mapping[str, float] | Callable[..., Mapping[str, float] | None] | None
+
+# The running job and its index. A worker reuses one record for item after item of a map,
+# so the index is kept beside it.
+running: ContextVar[tuple[Work, int | None]] = ContextVar("runpool.job")
+
+_DONE = object()
+_KINDS: dict[int, EventKind] = {SUCCEEDED: "succeeded", FAILED: "failed", CANCELLED: "cancelled"}
+
+
+def current_job() -> RunningJob:
+    """Describe the job that the calling code belongs to.
+
+    It also works in the tasks and ``in_thread`` threads that a job starts.
+
+    Raises:
+        RuntimeError: Outside a job. A ``slot()`` block gets its job with ``as``.
+    """
+    try:
+        job, index = running.get()
+    except LookupError:
+        raise RuntimeError(
+            "current_job() was called outside a job: in a slot, use 'async with limit.slot() as j'"
+        ) from None
+    return job.view(index)
+
+
+class Options:
+    """Checked job options. One instance serves all the jobs of a map or wrapper."""
+
+    __slots__ = ("cost", "fixed", "key", "priority", "retry", "timeout", "weight")
+
+    def __init__(
+        self,
+        priority: Priority = 0,
+        key: Key = None,
+        weight: Weight = 1,
+        cost: Cost = None,
+        timeout: Seconds | None = None,
+        retry: Retry | None = None,
+    ) -> None:
+        self.fixed = True
+        self.priority = self._check("priority", priority, checks.priority)
+        self.key = self._check("key", key, checks.key)
+        self.weight = self._check("weight", weight, checks.weight)
+        self.cost = self._check("cost", cost, checks.cost)
+        self.timeout = checks.timeout(timeout)
+        self.retry = check_retry(retry)
+
+    def _check(self, name: str, value: Any, check: Callable[[Any], Any]) -> Any:
+        if not callable(value):
+            return check(value)
+        checks.callback(name, value)
+        self.fixed = False
+        return lambda *args, **kwargs: check(checks.call(name, value, *args, **kwargs))
+
+    def resolve(self, job: Work, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        priority, job.key, job.weight, job.cost = (
+            each(*args, **kwargs) if callable(each) else each
+            for each in (self.priority, self.key, self.weight, self.cost)
+        )
+        job.rank = -priority
+
+
+PLAIN = Options()
+_ZERO, _ONE = 0, 1  # compared by identity, so that False and True still go through the checks
+
+
+def options_of(
+    priority: Priority,
+    key: Key,
+    weight: Weight,
+    cost: Cost,
+    timeout: Seconds | None,
+    retry: Retry | None,
+) -> Options:
+    """`Options`, for callers that are given them anew with every job."""
+    unset = key is None and cost is None and timeout is None and retry is None
+    if unset and priority is _ZERO and weight is _ONE:
+        return PLAIN
+    return Options(priority, key, weight, cost, timeout, retry)
+
+
+class Source(Share):
+    """A share whose tickets are jobs."""
+
+    __slots__ = ("admission", "private", "retry", "timeout")
+
+    def __init__(self, admission: Admission, cap: float = math.inf, *, follows: bool = False):
+        super().__init__(cap, follows=follows)
+        self.admission = admission
+        self.private = False  # whether it made its admission for itself
+        self.timeout: float | None = None  # for jobs that set none
+        self.retry: Retry | None = None  # likewise
+
+    def correct(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
+        self.admission.correct(ticket, amounts)
+
+    def dropped(self, ticket: Work, error: Exception) -> None:
+        ticket.end(CANCELLED if isinstance(error, JobCancelled) else FAILED, error)
+
+    def settled(self, job: Any) -> None:
+        """`job` is over: its state, value and error are final."""
+
+
+class Work(Ticket):
+    """A job's record. Ticket's `state` ends as SUCCEEDED, FAILED or CANCELLED."""
+
+    __slots__ = ("args", "context", "deadline", "error", "fn", "options", "scope", "value")
+
+    share: Source
+
+    def __init__(
+        self,
+        share: Source,
+        options: Options,
+        fn: Any,
+        args: tuple[Any, ...],
+        context: Context | None,
+        index: int | None,
+    ) -> None:
+        self.share = share
+        self.options = options
+        self.fn = fn
+        self.args = args
+        self.context: Any = context  # each attempt runs in a copy
+        self.index = index
+        self.state = OUT
+        self.attempt = 1
+        self.value: Any = None
+        self.error: BaseException | None = None  # while it runs, why it was interrupted
+        self.scope: anyio.CancelScope | None = None  # while it runs, if it can be interrupted
+        self.deadline: float | None = None  # of the latest attempt
+        self.gate = self.use = self.task = self.started = None
+        if options.fixed:
+            self.rank, self.key = -options.priority, options.key
+            self.weight, self.cost = options.weight, options.cost
+        else:
+            self.rank, self.key, self.weight, self.cost = 0, None, 1, None
+
+    def submit(self, front: bool = False, kwargs: Mapping[str, Any] | None = None) -> None:
+        """Put the job in line. A fault in its options is its failure."""
+        admission = self.share.admission
+        if self.options is not PLAIN or admission.rates:
+            try:
+                if not self.options.fixed:
+                    self.options.resolve(self, self.args, kwargs or {})
+                admission.check(self)
+            except Exception as error:
+                self.end(FAILED, error)
+                admission.publish()
+                return
+        admission.submit(self, front)
+
+    def interrupt(self, reason: Exception) -> None:
+        if self.scope is not None and not isinstance(self.error, JobCancelled):
+            self.error = reason
+            self.scope.cancel()
+
+    def run(self, follow: Callable[[Any], bool] | None = None) -> Awaitable[bool]:
+        """Make one attempt, leave its result in `value`, and return whether it ever yielded."""
+        timeout = self.options.timeout or self.share.timeout
+        return _drive(self, follow) if timeout is None else self._run_for(timeout)
+
+    async def _run_for(self, timeout: float) -> bool:
+        self.deadline = self.share.admission.clock.now() + timeout
+        with anyio.move_on_after(timeout):
+            return await _drive(self, None)
+        raise TimeoutError(f"the job did not finish within its timeout of {timeout:g} s")
+
+    def succeed(self) -> None:
+        self.share.admission.release(self)
+        self.end(SUCCEEDED, None)
+
+    def fail(self, error: BaseException, stopping: bool, last: bool = False) -> None:
+        """Conclude an attempt that raised: the job ends, or is lined up again.
+
+        `stopping` says whether whoever runs the job is being cancelled. `last` rules out a retry.
+        """
+        admission = self.share.admission
+        reason, self.error = self.error, None
+        state, error = _judge(error, reason, stopping, admission.loop.cancelled)
+        paused = self.obey(error)
+        retry, delay = self.options.retry or self.share.retry, None
+        # An error that merely raced a cancellation is retried, and so is cancelled as it backs
+        # off. One raised in answer to it must be seen.
+        last = last or (stopping and _follows(error, admission.loop.cancelled))
+        if (
+            retry
+            and not (last or isinstance(reason, JobCancelled))
+            and isinstance(error, Exception)
+        ):
+            try:
+                delay = delay_after(retry, self.attempt, error)
+            except Exception as fault:  # in the user's predicate or backoff function
+                fault.__context__ = fault.__context__ or error
+                error = fault
+        if delay is not None and (unfit := admission.unfit(self)) is not None:
+            unfit.__context__, error, delay = error, unfit, None
+        if delay is None:
+            admission.release(self)
+            self.end(state, error)
+            return
+        if admission.observed:
+            admission.emit_for(self, "retrying", error)
+        self.attempt += 1
+        admission.release(self, 0 if paused else delay)
+        self.started = self.task = self.deadline = None
+
+    def obey(self, error: BaseException | None) -> bool:
+        """Pause for a `RetryAfter`, unless this is a map that left that to an inner limiter."""
+        if not isinstance(error, RetryAfter) or error.seconds > LONGEST_PAUSE:
+            return False
+        if self.share.private and error._obeyed:
+            return False
+        error._obeyed = not self.share.private
+        self.share.admission.pause(error.seconds, self)
+        return True
+
+    def end(self, state: int, error: BaseException | None) -> None:
+        """Record the outcome of a job that is out of admission."""
+        share = self.share
+        admission = share.admission
+        self.state, self.error, self.task = state, error, None
+        if state == SUCCEEDED:
+            admission.succeeded += 1
+            share.succeeded += 1
+        elif state == FAILED:
+            admission.failed += 1
+            share.failed += 1
+        else:
+            admission.cancelled += 1
+            share.cancelled += 1
+        if admission.observed:
+            admission.emit_for(self, _KINDS[state], error if state == FAILED else None)
+        share.settled(self)
+
+
+def _judge(
+    error: BaseException,
+    reason: BaseException | None,
+    stopping: bool,
+    cancelled: type[BaseException],
+) -> tuple[int, BaseException]:
+    """Tell an attempt's failure from its cancellation."""
+    real = without_cancellation(error, cancelled)
+    if real is not None:
+        return FAILED, _own_frames_dropped(real)
+    if stopping:
+        return CANCELLED, error
+    if reason is not None:
+        return CANCELLED if isinstance(reason, JobCancelled) else FAILED, reason
+    return FAILED, stray(error)
+
+
+def _follows(error: BaseException, cancelled: type[BaseException]) -> bool:
+    context = error.__context__
+    while context is not None and not isinstance(context, cancelled):
+        context = context.__context__
+    return context is not None or isinstance(error, BaseExceptionGroup)
+
+
+def stray(error: BaseException) -> JobCancelled:
+    failure = JobCancelled("it awaited a future or task that something else cancelled")
+    failure.__cause__ = error
+    return failure
+
+
+def without_cancellation(
+    error: BaseException, cancelled: type[BaseException]
+) -> BaseException | None:
+    """What is left of `error` once cancellation is taken out. An exit request comes out bare."""
+    if not isinstance(error, BaseExceptionGroup):
+        return None if isinstance(error, cancelled) else error
+    exits, _ = error.split((KeyboardInterrupt, SystemExit))
+    if exits is not None:
+        leaf: BaseException = exits
+        while isinstance(leaf, BaseExceptionGroup):
+            leaf = leaf.exceptions[0]
+        return leaf
+    found, rest = error.split(cancelled)
+    return error if found is None else rest
+
+
+def _own_frames_dropped(error: BaseException) -> BaseException:
+    """Start the traceback at the user's code, which also frees the worker's frames."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    return error.with_traceback(frames)
+
+
+def reraise(error: BaseException | None) -> None:
+    """Raise a stored error, if there is one, with the context that it had."""
+    if error is None:
+        return
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context
+        del error, context
+
+
+@coroutine
+def _drive(job: Work, follow: Callable[[Any], bool] | None) -> Generator[Any, Any, bool]:
+    """Step the job's coroutine inside a fresh context, without the cost of a task.
+
+    After each success, `follow` may load `job` with more work and return True.
+    """
+    calls = _calls(job)
+    send, fresh = calls.send, job.context.copy
+    context = fresh()
+    request = context.run(send, None)
+    if job.use is not None and job.use.start is None:
+        job.share.admission.stamp(job)
+    while request is not _DONE:
+        while request is not _DONE:
+            try:
+                reply = yield request
+            except BaseException as error:
+                thrown = error
+            else:
+                request = context.run(send, reply)
+                continue
+            # Thrown from outside the except block, or the job would seem to be handling it.
+            try:
+                request = context.run(calls.throw, _own_frames_dropped(thrown))
+            finally:
+                del thrown
+        if follow is None or not follow(job):
+            return True
+        context = fresh()
+        request = context.run(send, None)
+    return False
+
+
+@unprotected
+@coroutine
+def _calls(job: Work) -> Generator[Any, Any, None]:
+    """Run whatever `job` holds, again and again. Staying alive saves a StopIteration each time."""
+    fn, announce = job.fn, running.set
+    while True:
+        announce((job, job.index))
+        call = fn(*job.args)
+        job.value = yield from (call if type(call) is CoroutineType else _awaited(fn, call))
+        yield _DONE
+
+
+async def _awaited(fn: object, result: Any) -> Any:
+    if inspect.isawaitable(result):
+        return await result
+    raise NotAwaitable(
+        f"fn must return an awaitable, but {getattr(fn, '__qualname__', type(fn).__name__)} "
+        f"returned {type(result).__name__}: make it an 'async def' that returns its result or, "
+        "if it blocks, pass runpool.in_thread(fn)"
+    )

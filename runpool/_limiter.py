@@ -1,0 +1,513 @@
+"""The `Limiter` that users hold. Its jobs run in their callers' own tasks."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
+from contextvars import copy_context
+from types import TracebackType
+from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, overload
+
+import anyio
+
+from . import _checks as checks
+from . import _deadlock as deadlock
+from ._admission import Admission
+from ._checks import Seconds
+from ._errors import JobCancelled
+from ._events import Event, RunningJob, Statistics
+from ._job import (
+    PLAIN,
+    Cost,
+    Key,
+    Options,
+    Priority,
+    Source,
+    Weight,
+    Work,
+    options_of,
+    reraise,
+    running,
+    without_cancellation,
+)
+from ._loops import Bell, overdue, protected
+from ._rates import Rates, bucket_for, rate_list
+from ._retry import Retry
+from ._slots import Slots, Tokens, is_tokens
+from ._ticket import ASKING, CANCELLED, FAILED, GRANTED, OUT, RUNNING
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+
+_WRAPPED_BY = "_runpool_limiters"
+_BARE = object()  # stands for the function of an `async with limit` block
+
+
+class Decorator(Protocol):
+    def __call__(self, fn: Callable[P, Awaitable[R]], /) -> Callable[P, Coroutine[Any, Any, R]]: ...
+
+
+class Call(Work):
+    """A job whose caller waits for the grant itself."""
+
+    __slots__ = ("bell", "patient")
+
+    share: Callers
+    bell: Bell
+    patient: bool
+
+    @property
+    def asleep(self) -> bool:
+        return self.state < GRANTED
+
+    async def admitted(self) -> None:
+        """Wait for the grant and begin. If this raises, the job is over and holds nothing."""
+        admission = self.share.admission
+        loop = admission.loop
+        task = loop.task()
+        try:
+            if self.state == GRANTED:
+                await loop.checkpoint()
+            elif task in loop.held and self.patient:
+                ends = functools.partial(admission.ends, self)
+                deadlock.watch(loop, task, ends, lambda error: admission.drop({self: error}))
+            while self.state < GRANTED:
+                if self.patient or self.state == ASKING:
+                    await admission.wait(self)
+                else:
+                    admission.drop({self: anyio.WouldBlock()})
+            await loop.checkpoint_if_cancelled()
+        except BaseException:
+            if self.state <= GRANTED:
+                admission.withdraw(self)
+                self.end(CANCELLED, None)
+                admission.publish()
+            raise
+        finally:
+            if loop.waits:
+                loop.waits.pop(task, None)
+        if self.state != GRANTED:
+            reraise(self.take_error())
+        self.task = task
+        loop.held.setdefault(task, []).append(self)
+        admission.begin(self)
+
+    def let_go(self) -> None:
+        held = self.share.admission.loop.held
+        mine = held[self.task]
+        if len(mine) == 1:
+            del held[self.task]
+        else:
+            mine.remove(self)
+
+    def take_error(self) -> BaseException | None:
+        error, self.error = self.error, None
+        return error
+
+
+class Callers(Source):
+    """The share of everyone who calls a limiter directly."""
+
+    def __init__(self, admission: Admission) -> None:
+        super().__init__(admission)
+        admission.shares[self] = None
+
+    def call(self, options: Options, fn: Any, args: tuple[Any, ...]) -> Call:
+        admission = self.admission
+        admission.bind()
+        outer = running.get(None)
+        job = Call(self, options, fn, args, None, outer and outer[1])
+        job.bell, job.patient = admission.loop.bell(), True
+        return job
+
+    def granted(self, ticket: Call) -> None:
+        ticket.bell.ring()
+
+    def dropped(self, ticket: Any, error: Exception) -> None:
+        if isinstance(error, anyio.WouldBlock):  # it never became a job
+            ticket.error = error
+        else:
+            super().dropped(ticket, error)
+        ticket.bell.ring()
+
+    def sleeper(self) -> Any:
+        return next(reversed(self.delayed), None) or next(self.admission.fronts(self), None)
+
+    @protected
+    async def run(
+        self, options: Options, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
+    ) -> Any:
+        job = self.call(options, functools.partial(fn, **kwargs) if kwargs else fn, args)
+        job.context = copy_context()
+        admission, loop = self.admission, self.admission.loop
+        job.submit(kwargs=kwargs)
+        while job.state < OUT:
+            await job.admitted()
+            requests = loop.cancel_requests()
+            try:
+                if admission.revocable:
+                    await _run_revocably(job)
+                else:
+                    await job.run()
+            except BaseException as error:
+                job.let_go()
+                # Unlike a scope's, these are delivered once: a retry would swallow them.
+                once = isinstance(error, GeneratorExit) or loop.cancel_requests() > requests
+                job.fail(error, stopping=once or overdue(), last=once)
+            else:
+                job.let_go()
+                job.succeed()
+            admission.publish()
+        reraise(job.take_error())
+        return job.value
+
+
+async def _run_revocably(job: Call) -> None:
+    with anyio.CancelScope() as job.scope:
+        await job.run()
+        return
+    reraise(job.error)
+
+
+class Slot:
+    """What `Limiter.slot()` returns: an async context manager, for one use at a time."""
+
+    __slots__ = ("_callers", "_job", "_options", "_wait")
+
+    def __init__(self, callers: Callers, options: Options, wait: bool) -> None:
+        self._callers, self._options, self._wait = callers, options, wait
+        self._job: Call | None = None
+
+    @protected
+    async def __aenter__(self) -> RunningJob:
+        if self._job is not None and self._job.state < OUT:
+            raise RuntimeError("this slot is already in use: call limit.slot() for each block")
+        self._job = job = self._callers.call(self._options, None, ())
+        job.patient = self._wait
+        job.submit()
+        await enter(job)
+        return job.view(job.index)
+
+    @protected
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        assert self._job is not None
+        leave(self._job, error)
+
+
+async def enter(job: Call) -> None:
+    """Wait for the slot of a block, whose job has been submitted."""
+    admission = job.share.admission
+    await job.admitted()
+    if job.use is not None:
+        admission.stamp(job)
+    if admission.revocable:
+        job.scope = anyio.CancelScope().__enter__()
+
+
+def leave(job: Call, error: BaseException | None) -> None:
+    admission = job.share.admission
+    job.let_go()
+    lost = None
+    try:
+        if job.scope and job.scope.__exit__(type(error) if error else None, error, None):
+            error = lost = job.error
+    finally:
+        if error is None:
+            job.succeed()
+        else:
+            job.obey(error)
+            failed = without_cancellation(error, admission.loop.cancelled) is not None
+            admission.release(job)
+            job.end(FAILED if failed else CANCELLED, error)
+            job.error = None
+        admission.publish()
+    if lost is not None:
+        raise lost
+
+
+class BaseLimiter:
+    """The ways to run a job through a `Limiter` or a `RedisLimiter`."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._callers = Callers(admission)
+
+    @overload
+    def __call__(
+        self,
+        fn: Callable[P, Awaitable[R]],
+        /,
+        *,
+        priority: Priority = 0,
+        key: Key = None,
+        weight: Weight = 1,
+        cost: Cost = None,
+        timeout: Seconds | None = None,
+        retry: Retry | None = None,
+    ) -> Callable[P, Coroutine[Any, Any, R]]: ...
+
+    @overload
+    def __call__(
+        self,
+        /,
+        *,
+        priority: Priority = 0,
+        key: Key = None,
+        weight: Weight = 1,
+        cost: Cost = None,
+        timeout: Seconds | None = None,
+        retry: Retry | None = None,
+    ) -> Decorator: ...
+
+    def __call__(
+        self,
+        fn: Any = ...,
+        /,
+        *,
+        priority: Priority = 0,
+        key: Key = None,
+        weight: Weight = 1,
+        cost: Cost = None,
+        timeout: Seconds | None = None,
+        retry: Retry | None = None,
+    ) -> Any:
+        """Wrap ``fn`` so that each call is a job: ``limit(fn)``, ``@limit``, ``@limit(key=...)``.
+
+        The wrapper keeps the name, docstring and signature, and works on methods. The
+        options are those of `run`.
+        """
+        options = Options(priority, key, weight, cost, timeout, retry)
+
+        def wrap(fn: Any) -> Any:
+            checks.function(fn)
+            refuse_wrapped(fn, self)
+
+            @functools.wraps(fn)
+            async def limited(*args: Any, **kwargs: Any) -> Any:
+                return await self._callers.run(options, fn, args, kwargs)
+
+            setattr(limited, _WRAPPED_BY, (*_limiters_of(fn), self))
+            return limited
+
+        return wrap if fn is ... else wrap(fn)
+
+    async def run(
+        self,
+        fn: Callable[[*Args], Awaitable[R]],
+        /,
+        *args: *Args,
+        priority: Priority = 0,
+        key: Key = None,
+        weight: Weight = 1,
+        cost: Cost = None,
+        timeout: Seconds | None = None,
+        retry: Retry | None = None,
+    ) -> R:
+        """Wait until the limits allow it, then return ``await fn(*args)``.
+
+        ``priority``, ``key``, ``weight`` and ``cost`` are each a value, or a function of
+        the job's arguments.
+
+        Args:
+            priority: Higher starts first.
+            key: Which per-key limit applies. None is exempt from them.
+            weight: How many slots the job takes.
+            cost: Such as ``{"tokens": 900}``, for rates that have a ``unit``.
+            timeout: Seconds for each attempt, counted from its start.
+            retry: A `Retry`.
+
+        Raises:
+            JobCancelled: ``clear_queue()`` was called while it waited.
+            Deadlock: Every slot is held by a task that waits for this limiter.
+        """
+        checks.function(fn)
+        refuse_wrapped(fn, self)
+        options = options_of(priority, key, weight, cost, timeout, retry)
+        return await self._callers.run(options, fn, args, None)  # type: ignore[no-any-return]
+
+    def slot(
+        self,
+        priority: float = 0,
+        key: Hashable = None,
+        weight: int = 1,
+        cost: Mapping[str, float] | None = None,
+        wait: bool = True,
+    ) -> Slot:
+        """Hold a slot for a block: ``async with limit.slot(key=host) as job``.
+
+        The options are those of `run`, as values. With ``wait=False``, entering raises
+        ``anyio.WouldBlock`` where it would have to wait.
+        """
+        options = options_of(priority, key, weight, cost, None, None)
+        return Slot(self._callers, options, checks.flag("wait", wait))
+
+    @protected
+    async def __aenter__(self) -> None:
+        job = self._callers.call(PLAIN, _BARE, ())
+        job.submit()
+        await enter(job)
+
+    @protected
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        loop = self._admission.loop
+        for job in reversed(loop.held.get(loop.task(), ())):
+            if job is not None and job.share is self._callers and job.fn is _BARE:
+                return leave(job, error)
+        # Another task entered the block, as when an async generator is closed from outside.
+        for job in self._admission.holders:
+            if isinstance(job, Call) and job.fn is _BARE and job.state == RUNNING:
+                return leave(job, error)
+        raise RuntimeError("this limiter was left more often than it was entered")
+
+    @property
+    def active_count(self) -> int:
+        """How many jobs hold a slot, in this process."""
+        return self._admission.active
+
+    @property
+    def pending_count(self) -> int:
+        """How many jobs wait for a slot, in this process, those backing off included."""
+        return self._admission.pending
+
+    def clear_queue(self) -> int:
+        """Make each waiter in this process, a waiting map too, raise `JobCancelled`.
+
+        Running jobs go on. Returns how many jobs were waiting.
+        """
+        admission = self._admission
+        admission.bind()
+        for share in list(admission.shares):
+            share.clearing()
+        waiting = [ticket for share in admission.shares for ticket in admission.waiting(share)]
+        admission.drop({each: JobCancelled("the limiter's queue was cleared") for each in waiting})
+        return len(waiting)
+
+    def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """Call ``callback`` with each `Event` in this process, until the result is called.
+
+        An error in the callback is logged, and harms no job.
+        """
+        return self._admission.subscribe(self._admission, callback)
+
+
+def _limiters_of(fn: object) -> tuple[BaseLimiter, ...]:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    found = getattr(fn, _WRAPPED_BY, ())
+    return found if isinstance(found, tuple) else ()
+
+
+def refuse_wrapped(fn: object, limiter: BaseLimiter) -> None:
+    if limiter in _limiters_of(fn):
+        raise ValueError(
+            "fn is already wrapped by this limiter, so each job would need two of its slots: "
+            "pass the plain function, or leave the limiter out here"
+        )
+
+
+class Limiter(BaseLimiter):
+    """Limits how many jobs run at once, and how often they start.
+
+    ::
+
+        limit = Limiter(5, rate=Rate(100, per=60))
+        get = limit(client.get)
+
+    It has no background task, so it can be made at import time and used by one event loop
+    after another.
+
+    Args:
+        concurrency: The most slots in use at once, or an anyio or trio ``CapacityLimiter``
+            whose tokens it is to share.
+        rate: A `Rate`, a `Bucket` or a list of them.
+        per_key: The most jobs at once for each key.
+        per_key_rate: Like ``rate``, for each key.
+    """
+
+    def __init__(
+        self,
+        concurrency: float | Tokens = math.inf,
+        *,
+        rate: Rates = None,
+        per_key: float | None = None,
+        per_key_rate: Rates = None,
+    ) -> None:
+        tokens: Any = concurrency if is_tokens(concurrency) else None
+        cap = checks.cap("concurrency", concurrency) if tokens is None else math.inf
+        super().__init__(
+            Admission(
+                Slots(cap, tokens),
+                rate_list("rate", rate),
+                math.inf if per_key is None else checks.cap("per_key", per_key),
+                rate_list("per_key_rate", per_key_rate),
+            )
+        )
+        self._rate = rate
+
+    def __repr__(self) -> str:
+        rate = f", rate={self.rate!r}" if self.rate else ""
+        return (
+            f"<Limiter(concurrency={self.concurrency}{rate}): "
+            f"{self.active_count} active, {self.pending_count} pending>"
+        )
+
+    @property
+    def concurrency(self) -> float:
+        """The cap. Raising it starts waiters at once; lowering it lets running jobs finish."""
+        return self._admission.cap
+
+    @concurrency.setter
+    def concurrency(self, value: float) -> None:
+        cap = checks.cap("concurrency", value)
+        self._admission.bind()
+        self._admission.resize(cap)
+
+    @property
+    def rate(self) -> Rates:
+        """The rates. Setting them reschedules the waiters, and past use still counts."""
+        return list(self._admission.rates) if isinstance(self._rate, list) else self._rate
+
+    @rate.setter
+    def rate(self, value: Rates) -> None:
+        rates = rate_list("rate", value)
+        self._admission.bind()
+        self._rate = value
+        self._admission.set_rates(rates)
+
+    def pause(self, seconds: Seconds | None = None) -> None:
+        """Start nothing for ``seconds``, or until `resume`. Running jobs go on."""
+        self._admission.bind()
+        self._admission.pause(pause_length(seconds))
+
+    def resume(self) -> None:
+        """End a pause, that of a `RetryAfter` without a key included."""
+        self._admission.bind()
+        self._admission.resume()
+
+    def refill(self, amount: float, *, unit: str | None = None) -> None:
+        """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""
+        bucket = bucket_for(self._admission.rates, unit)
+        amount = checks.amount("amount", amount, zero=True)
+        self._admission.bind()
+        self._admission.refill(bucket, amount)
+
+    def statistics(self) -> Statistics:
+        """A frozen snapshot of its counts and state."""
+        admission = self._admission
+        if not admission.loop.is_current() and not admission.busy:
+            admission.bind()
+        if admission.loop.is_current():
+            admission.keys.expiry.fire(admission.clock.now())
+        return admission.statistics(admission)
+
+
+def pause_length(seconds: Seconds | None) -> float:
+    if seconds is None:
+        return math.inf
+    return checks.seconds("seconds", seconds, zero=True, endless=True)

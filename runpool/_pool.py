@@ -1,0 +1,352 @@
+"""Workers, started as slots are granted, each running job after job."""
+
+from __future__ import annotations
+
+import traceback
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.abc
+
+from . import _checks as checks
+from . import _deadlock as deadlock
+from ._admission import Admission
+from ._errors import JobCancelled
+from ._job import Source, Work, reraise, without_cancellation
+from ._limiter import BaseLimiter
+from ._loops import Bell, Task, overdue, protected
+from ._ticket import DEFAULT_CAP, GRANTED, Sleeper
+
+# More idle workers than this exit, so a burst does not leave its tasks behind.
+MOST_IDLE = 128
+
+
+class Pool(Source):
+    """Runs a share's jobs in a task group. A subclass supplies them and takes their results.
+
+    The task in `serve` does nothing but stay parked. Cancelling it clears `open` in the same
+    call, which is how workers see cancellation before each job at no cost.
+    """
+
+    # With more than 30 attributes in its dict, an instance falls off CPython's fast paths.
+    __slots__ = ("__dict__", "_free", "_overdue", "context", "loop", "more", "open", "ready")
+
+    follow_up: Callable[[Any], bool] | None = None  # see `_job._drive`
+
+    def __init__(self, concurrency: float | None, limiter: BaseLimiter | None) -> None:
+        if limiter is not None and not isinstance(limiter, BaseLimiter):
+            raise TypeError(
+                f"limiter must be a Limiter or a connected RedisLimiter, got {checks.show(limiter)}"
+                ": a number goes in concurrency=, and a CapacityLimiter in Limiter(...)"
+            )
+        super().__init__(
+            Admission() if limiter is None else limiter._admission,
+            DEFAULT_CAP if concurrency is None else checks.cap("concurrency", concurrency),
+            follows=concurrency is None and limiter is not None,
+        )
+        self.private = limiter is None
+        self.open = False  # whether jobs may start
+        self.complete = False  # whether it closed because its work was done
+        self.ended = False  # whether all its tasks have
+        self.errors: list[BaseException] = []
+        self.changed = deadlock.Waiters()  # woken when it opens and ends, and as a subclass likes
+        self.more = False  # whether `feed` stopped early only to let others run
+        self.ready: deque[Work] = deque()  # granted; those since recalled are skipped
+        self._free = 0  # workers that will look at `ready` before they next park
+        self._idle: dict[Bell, None] = {}
+        self.workers: dict[Task, None] = {}
+        self._served = self._stopped = self._overdue = False
+        self._keeping = False
+        self.tasks: anyio.abc.TaskGroup | None = None
+        self._hosts: dict[Task, None] = {}
+
+    # What a subclass supplies
+
+    def opened(self) -> None:
+        """The task group is there; no job has started."""
+
+    def feed(self) -> None:
+        """Submit more jobs, if there is call for them. Runs in a worker between jobs."""
+
+    def expects_more(self) -> bool:
+        """Whether an idle worker is worth keeping."""
+        return bool(self.active or self.pending)
+
+    # Its life
+
+    def prepare(self) -> None:
+        """Tie the pool to the calling task's loop and context."""
+        self.admission.bind()
+        self.loop = self.admission.loop
+        self.context = copy_context()
+        self.bell = self.loop.bell()  # the clock-watching task's
+        self._host = self.loop.bell(on_cancel=self._host_cancelled)
+        if self.follows:
+            self.follow(self.admission.cap)
+
+    @protected
+    async def serve(self, scope: AbstractContextManager[object] | None = None) -> None:
+        """Run until `close` or `stop`. Raises only cancellation; the rest goes in `errors`."""
+        loop = self.loop
+        try:
+            with scope or nullcontext():
+                async with anyio.create_task_group() as self.tasks:
+                    await loop.checkpoint_if_cancelled()
+                    self._served, self.open = True, not self._stopped
+                    self.admission.attach(self)
+                    try:
+                        self.opened()
+                        self.changed.wake()
+                        while self.open:
+                            await self._host.wait()
+                    finally:
+                        if not self.complete:
+                            self.stop()
+        except BaseException as error:
+            real = without_cancellation(error, loop.cancelled)
+            if real is None:
+                raise
+            self.errors.extend(real.exceptions if isinstance(real, BaseExceptionGroup) else [real])
+        finally:
+            self.tasks = None
+            self.ended = True
+            if self in self.admission.shares:
+                self.admission.detach(self)
+            self.changed.wake()
+
+    async def serve_here(self, scope: AbstractContextManager[object] | None) -> None:
+        """`serve` in the calling task, which counts as waiting for every job."""
+        task = self.loop.task()
+        try:
+            self._hosts[task] = None
+            deadlock.watch(self.loop, task, self.ends, self.stop)
+            await self.serve(scope)
+        except BaseException:
+            if not self.errors:  # an error outranks cancellation, as it does in a task group
+                raise
+        finally:
+            self.loop.waits.pop(task, None)
+
+    @asynccontextmanager
+    async def serve_beside(
+        self, scope: AbstractContextManager[object] | None = None
+    ) -> AsyncIterator[anyio.CancelScope]:
+        """`serve` in a task of its own during a block, then raise any error.
+
+        Yields the scope around the block.
+        """
+        loop = self.loop
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self.serve, scope, name="runpool")
+                try:
+                    while not self.open and not self.ended:
+                        await self.changed.wait(loop)
+                    if self._served or not self.errors:  # else its scope was refused
+                        yield tasks.cancel_scope
+                except BaseException as error:
+                    self._block_raised(error)
+                finally:
+                    self.stop()
+        except BaseException as error:
+            if without_cancellation(error, loop.cancelled) is None:
+                reraise(self.take_error())  # an error outranks cancellation
+            self._block_raised(error)
+        reraise(self.take_error())
+
+    def _block_raised(self, error: BaseException) -> None:
+        if (real := without_cancellation(error, self.loop.cancelled)) is None:
+            raise error
+        self.errors[:] = [real, *(each for each in self.errors if each is not real)]
+
+    def close(self) -> None:
+        """All the work is done: let the tasks end."""
+        if self.open:
+            self.complete = True
+            self._halt()
+            for bell in (*self._idle, self.bell, self._host):
+                bell.ring()
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """Start nothing more, and cancel what runs."""
+        if error is not None and not any(error is each for each in self.errors):
+            self.errors.append(error)
+        self._stopped = True
+        self._halt()
+        tasks, self.tasks = self.tasks, None
+        if tasks is not None and not self.complete:
+            tasks.cancel_scope.cancel()
+            self._drop_waiting()
+
+    def _drop_waiting(self) -> None:
+        granted = [ticket for ticket in self.admission.unstarted if ticket.share is self]
+        waiting = granted + self.admission.waiting(self)
+        self.admission.drop({each: JobCancelled("the work was stopped") for each in waiting})
+
+    def _host_cancelled(self) -> None:
+        self._halt()
+        if self.loop.name == "asyncio" and self.tasks is not None:
+            self.tasks.cancel_scope.cancel()  # so that task.cancel() reaches nested calls at once
+
+    def _halt(self) -> None:
+        self.open = False
+        self.admission.calm = None
+
+    def take_error(self) -> BaseException | None:
+        """The first error, with the others in its notes. An exit request goes first."""
+        errors, self.errors = sorted(self.errors, key=lambda e: isinstance(e, Exception)), []
+        if not errors:
+            return None
+        add_notes(errors[0], errors[1:])
+        return errors[0]
+
+    def ends(self, search: deadlock.Search) -> bool:
+        """Whether all of its jobs can finish."""
+        fronts = self.admission.fronts(self)
+        return all(self.admission.ends(ticket, search) for ticket in fronts) and all(
+            search.finishes(worker) for worker in self.workers
+        )
+
+    def review(self) -> None:
+        """Those who wait for the pool may be stuck now that it has new waiting jobs."""
+        if self.pending and self.loop.waits:
+            deadlock.review(self.loop, [*self._hosts, *self.changed.bells])
+
+    # Its tasks
+
+    def spawn(self, fn: Callable[[], Any], name: str) -> None:
+        def start() -> None:
+            if self.tasks is not None:  # in the pool's context, whoever's release made room
+                self.context.copy().run(partial(self.tasks.start_soon, fn, name=name))
+
+        self.loop.from_task(start)
+
+    def granted(self, ticket: Work) -> None:
+        self.ready.append(ticket)
+        if len(self.ready) > self._free:
+            self._hire()
+
+    def nudge(self) -> None:
+        """Have a worker call `feed`."""
+        if not self._free:
+            self._hire()
+
+    def _hire(self) -> None:
+        if self.open:
+            self._free += 1
+            if self._idle:
+                self._idle.popitem()[0].ring()
+            else:
+                self.spawn(self._work, "runpool worker")
+
+    @protected
+    async def _work(self) -> None:
+        loop = self.loop
+        task = loop.task()
+        self.workers[task] = None
+        loop.held[task] = [None]  # it holds a slot for as long as it has a job
+        try:
+            # A scope serves job after job, until one of them is interrupted through it.
+            while self.open:
+                with anyio.CancelScope() as scope:
+                    try:
+                        if not await self._run_jobs(task, scope):
+                            return
+                    except loop.cancelled:
+                        if not self.open:
+                            raise
+                loop.forgive()
+        except BaseException as error:
+            if (real := without_cancellation(error, loop.cancelled)) is not None:
+                self.stop(real)
+        finally:
+            del self.workers[task], loop.held[task]
+
+    async def _run_jobs(self, task: Task, scope: anyio.CancelScope) -> bool:
+        """Return False if the worker is no longer needed, and True if it needs a new scope."""
+        admission, loop, ready, follow = self.admission, self.loop, self.ready, self.follow_up
+        yielded = True
+        while self.open:
+            self.feed()
+            if admission.observed:
+                admission.publish()
+            if not yielded or self._overdue or (self.more and not ready):
+                # Jobs that never await must not starve others, or outrun a deadline.
+                self._overdue = overdue()
+                await loop.checkpoint()
+                yielded = True
+            elif not ready:
+                if not await self._rest():
+                    return False
+            elif self.open and (job := ready.popleft()).state == GRANTED:
+                self._free -= 1
+                if self.more:
+                    self.nudge()
+                job.task, job.scope = task, scope
+                admission.begin(job)
+                try:
+                    yielded = await job.run(follow)
+                except BaseException as error:
+                    self._free += 1
+                    job.scope, yielded = None, False
+                    job.fail(error, stopping=not self.open)
+                    if not self.open:
+                        self._drop_waiting()
+                    if isinstance(job.error, JobCancelled) and not scope.cancel_called:
+                        loop.forgive()
+                else:
+                    self._free += 1
+                    job.scope = None
+                    job.succeed()
+                del job
+                if scope.cancel_called:
+                    break
+        admission.publish()
+        return True
+
+    async def _rest(self) -> bool:
+        """Park until there is work. Return False to exit instead."""
+        self._free -= 1
+        self.review()
+        if not self.open or len(self._idle) >= MOST_IDLE:
+            return False
+        if not self.expects_more():
+            while self._idle:
+                self._hire()  # each finds nothing to do, and exits
+            return False
+        bell = self.loop.bell()
+        self._idle[bell] = None
+        try:
+            await bell.wait()
+        finally:
+            if self._idle.pop(bell, True) is None:  # nobody hired it: it was cancelled
+                self._free += 1
+        return True
+
+    # Watching the clock for admission
+
+    @property
+    def asleep(self) -> bool:
+        return self.open
+
+    def sleeper(self) -> Sleeper | None:
+        if self.open and not self._keeping:
+            self._keeping = True
+            self.spawn(self._keep_time, "runpool timer")
+        return self if self.open else None
+
+    @protected
+    async def _keep_time(self) -> None:
+        while self.open:
+            await self.admission.wait(self)
+
+
+def add_notes(error: BaseException, others: list[BaseException]) -> None:
+    for other in others:
+        text = "".join(traceback.format_exception(other)).rstrip()
+        error.add_note(f"runpool: another error was raised while stopping:\n{text}")

@@ -1,0 +1,68 @@
+"""The progress bar. It reads a batch's counts on a timer, so jobs pay nothing for it."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sized
+from typing import Any
+
+import anyio
+
+from ._map import Batch
+
+_REDRAW = 0.1
+_LOG_LINE = 60.0  # seconds between lines where the bar cannot be redrawn
+
+
+class Bar:
+    def __init__(self, batch: Batch, label: str | None) -> None:
+        try:
+            from tqdm import tqdm
+        except ImportError:
+            raise ImportError(
+                "progress needs tqdm: install runpool's 'progress' extra, or 'pip install tqdm'"
+            ) from None
+
+        class Quiet(tqdm):  # type: ignore[type-arg]
+            monitor_interval = 0  # no monitor thread
+
+        self._tqdm, self._batch, self._label = Quiet, batch, label
+        self._total = len(batch.items) if isinstance(batch.items, Sized) else None
+        self._bar: Any = None
+        self._began = time.monotonic()
+
+    async def run(self) -> None:
+        self._began = time.monotonic()
+        # A notebook's stderr is no terminal, but it can redraw a line.
+        if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
+            self._bar = self._tqdm(
+                desc=self._label, total=self._total, unit="job", dynamic_ncols=True, smoothing=0
+            )
+        while True:
+            await anyio.sleep(_LOG_LINE if self._bar is None else _REDRAW)
+            self._draw()
+
+    def close(self) -> None:
+        self._draw()
+        if self._bar is not None:
+            self._bar.close()
+
+    def _draw(self) -> None:
+        batch = self._batch
+        done = batch.succeeded + batch.failed
+        counts = f"failed={batch.failed}, running={batch.active}, retrying={len(batch.delayed)}"
+        if self._bar is not None:
+            self._bar.n = done
+            self._bar.set_postfix_str(counts)
+        else:
+            line = self._tqdm.format_meter(
+                done,
+                self._total or 0,
+                time.monotonic() - self._began,
+                prefix=self._label or "",
+                ascii=True,
+                unit="job",
+                postfix=counts,
+            )
+            print(line, file=sys.stderr, flush=True)

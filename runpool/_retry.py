@@ -1,0 +1,100 @@
+"""`Retry`: which failures get another attempt, and when."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from . import _checks as checks
+from ._checks import Seconds
+from ._errors import Aborted, Deadlock, JobCancelled, NotAwaitable, RetryAfter
+
+LONGEST_PAUSE = 3600.0
+
+On: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
+Backoff: TypeAlias = Callable[[int, Exception], Seconds]
+
+# Not the module's generator: jitter must neither follow nor disturb the program's seed.
+_random = random.SystemRandom()
+
+
+@dataclass(frozen=True, init=False)
+class Retry:
+    """Run a failed job again. It gives up its slot meanwhile and passes the limits anew.
+
+    Args:
+        attempts: The most attempts, the first included.
+        on: What to retry: an exception type, a tuple of them or a predicate.
+            ``RetryAfter`` is always retried; ``JobCancelled``, ``Aborted`` and
+            ``Deadlock`` never are.
+        backoff: The first delay in seconds, doubled each time, or a function
+            ``(attempt, error) -> seconds``, whose answer is used as it is.
+        max_backoff: Where the doubling stops, in seconds.
+        jitter: Wait a random 50% to 100% of each doubled delay.
+    """
+
+    attempts: int
+    on: On
+    backoff: float | Backoff
+    max_backoff: float
+    jitter: bool
+
+    def __init__(
+        self,
+        attempts: int = 3,
+        *,
+        on: On = Exception,
+        backoff: Seconds | Backoff = 0.1,
+        max_backoff: Seconds = 30,
+        jitter: bool = True,
+    ) -> None:
+        if callable(backoff):
+            checks.callback("backoff", backoff)
+        else:
+            backoff = checks.seconds("backoff", backoff, zero=True)
+        vars(self).update(
+            attempts=checks.count("attempts", attempts),
+            on=_check_on(on),
+            backoff=backoff,
+            max_backoff=checks.seconds("max_backoff", max_backoff, zero=True, endless=True),
+            jitter=checks.flag("jitter", jitter),
+        )
+
+
+def _check_on(on: Any) -> Any:
+    if callable(on) and not isinstance(on, type):
+        checks.callback("on", on)
+        return on
+    kinds = tuple(on) if isinstance(on, tuple | list | set) else (on,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise TypeError(
+            f"on must be an exception type, a tuple of them or a predicate, got {checks.show(on)}"
+        )
+    return on if isinstance(on, type) else kinds
+
+
+def check_retry(retry: object) -> Retry | None:
+    if retry is None or isinstance(retry, Retry):
+        return retry
+    raise TypeError(f"retry must be a Retry, such as Retry(attempts=3), got {checks.show(retry)}")
+
+
+def delay_after(retry: Retry, attempt: int, error: Exception) -> float | None:
+    """Seconds until the next attempt, or None if there is to be none."""
+    if attempt >= retry.attempts:
+        return None
+    if isinstance(error, JobCancelled | Aborted | Deadlock | NotAwaitable):
+        return None
+    if isinstance(error, RetryAfter):
+        return error.seconds if error.seconds <= LONGEST_PAUSE else None
+    on = retry.on
+    if not (
+        isinstance(error, on) if isinstance(on, type | tuple) else checks.call("on", on, error)
+    ):
+        return None
+    if callable(retry.backoff):
+        return checks.seconds("backoff's result", retry.backoff(attempt, error), zero=True)
+    delay = min(retry.backoff * 2.0 ** min(attempt - 1, 64), retry.max_backoff)
+    return delay * _random.uniform(0.5, 1) if retry.jitter else delay

@@ -1,0 +1,135 @@
+"""A stream: a batch whose results are handed over as the consumer asks for them."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+from typing import Any, NoReturn, TypeVar
+
+from outcome import Error, Outcome, Value
+
+from . import _checks as checks
+from ._deadlock import Search
+from ._job import Work, reraise
+from ._loops import protected
+from ._map import AHEAD, Batch, settled_of
+
+R = TypeVar("R")
+
+# asyncio's own queues and iterators do not yield when an item is ready, and a turn of its loop
+# costs more than a whole job. There, a step yields only if this long has passed without one.
+_ASYNCIO_TURN = 0.001
+
+
+class Stream(Batch):
+    def __init__(self, *args: Any, ordered: bool, buffer: int | None, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._buffer = None if buffer is None else checks.count("buffer", buffer)
+        self._order: deque[int] | None = None if checks.flag("ordered", ordered) else deque()
+        self._done: dict[int, Any] = {}  # finished, and waiting for the consumer
+        self._failed: dict[int, Outcome[Any]] = {}  # a fail-fast stream's: raised, not yielded
+        self._handed = 0
+        self._yield_at = 0.0
+        self.left = False
+        self._size_buffer()
+
+    def _size_buffer(self) -> None:
+        default = 4 * int(self.cap) if self.cap < math.inf else AHEAD
+        self.read_limit = self._handed + (self._buffer or default)
+
+    def follow(self, cap: float) -> None:
+        super().follow(cap)
+        self._size_buffer()
+
+    def keep(self, job: Work) -> None:
+        index: Any = job.index
+        self._done[index] = job.value if self.fail_fast else settled_of(job)
+        if self._order is not None:
+            self._order.append(index)
+        elif index != self._handed:
+            return
+        self.changed.wake()
+
+    def keep_error(self, job: Work) -> None:
+        assert job.index is not None and job.error is not None
+        if self.fail_fast:
+            self._failed[job.index] = Error(job.error)
+        else:
+            self.keep(job)
+
+    def finished(self) -> dict[int, Outcome[Any]]:
+        done = self._done.items()
+        kept = {index: Value(each) if self.fail_fast else each.outcome for index, each in done}
+        return dict(sorted({**kept, **self._failed}.items()))
+
+    def _has_next(self) -> bool:
+        return self._handed in self._done if self._order is None else bool(self._order)
+
+    def _wait_ends(self, search: Search) -> bool:
+        return self._has_next() or self.ends(search)
+
+    def __aiter__(self) -> Stream:
+        return self
+
+    @protected
+    async def __anext__(self) -> Any:
+        if self.left:
+            raise RuntimeError("a stream must be read inside its 'async with' block")
+        loop = self.loop
+        if (now := time.monotonic()) < self._yield_at:
+            await loop.checkpoint_if_cancelled()
+        else:
+            await loop.checkpoint()
+            self._yield_at = now + _ASYNCIO_TURN if loop.name == "asyncio" else 0
+        while not self._has_next():
+            if self.ended:
+                await loop.checkpoint()
+                reraise(self.take_ending())
+            await self.changed.wait(loop, self._wait_ends)
+        result = self._done.pop(self._handed if self._order is None else self._order.popleft())
+        if self.count >= self.read_limit:
+            self.nudge()
+        self._handed += 1
+        self.read_limit += 1
+        return result
+
+    def take_ending(self) -> BaseException:
+        ending = super().take_ending()
+        self.complete = True  # it is raised once
+        return StopAsyncIteration() if ending is None else ending
+
+
+class StreamBlock(AbstractAsyncContextManager[AsyncIterator[R], None]):
+    """What the stream functions return: enter it with ``async with``, once."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._block: AbstractAsyncContextManager[object] | None = None
+
+    @protected
+    async def __aenter__(self) -> AsyncIterator[R]:
+        stream = self._stream
+        if self._block is not None:
+            raise RuntimeError("a stream can be entered only once: call the function again")
+        stream.prepare()
+        self._block = stream.serve_beside(stream.surroundings())
+        await self._block.__aenter__()
+        return stream
+
+    @protected
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> Any:
+        assert self._block is not None
+        self._stream.left = True
+        return await self._block.__aexit__(kind, error, _)
+
+    def __aiter__(self) -> NoReturn:
+        raise TypeError(
+            "a stream must be entered first, so that its jobs end with the block: write "
+            "'async with stream_concurrent(...) as results:' and then 'async for x in results:'"
+        )

@@ -1,0 +1,145 @@
+"""The maps for code that is not async: scripts and notebooks.
+
+Each call blocks until its batch is done. ``fn`` may be async or plain; plain ones run in
+threads. The batch runs on an asyncio loop in a thread of its own, so these also work where a
+loop is already running. Ctrl-C cancels the batch, waits for its jobs and is then raised.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import anyio
+import outcome
+from outcome import Error, Value
+
+from . import _calls
+from . import _checks as checks
+from ._checks import Seconds
+from ._job import reraise
+from ._limiter import Limiter, refuse_wrapped
+from ._map import Items, Settled
+from ._offload import in_thread
+from ._pool import add_notes
+from ._retry import Retry
+
+__all__ = ["for_each", "map_concurrent", "map_settled"]
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def map_concurrent(
+    fn: Callable[[T], Awaitable[R]] | Callable[[T], R],
+    items: Items[T],
+    *,
+    concurrency: float | None = None,
+    limiter: Limiter | None = None,
+    on_settled: Callable[[Settled[T, R]], object] | None = None,
+    progress: bool | str = False,
+    timeout: Seconds | None = None,
+    retry: Retry | None = None,
+    priority: float | Callable[[T], float] = 0,
+    key: Callable[[T], Hashable] | Hashable = None,
+    weight: int | Callable[[T], int] = 1,
+    cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
+) -> list[R]:
+    """The blocking form of `runpool.map_concurrent`, which describes the options."""
+    return _run(_calls.map_concurrent, **locals())  # type: ignore[no-any-return]
+
+
+def map_settled(
+    fn: Callable[[T], Awaitable[R]] | Callable[[T], R],
+    items: Items[T],
+    *,
+    concurrency: float | None = None,
+    limiter: Limiter | None = None,
+    on_settled: Callable[[Settled[T, R]], object] | None = None,
+    progress: bool | str = False,
+    timeout: Seconds | None = None,
+    retry: Retry | None = None,
+    priority: float | Callable[[T], float] = 0,
+    key: Callable[[T], Hashable] | Hashable = None,
+    weight: int | Callable[[T], int] = 1,
+    cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
+) -> list[Value[R] | Error]:
+    """The blocking form of `runpool.map_settled`."""
+    return _run(_calls.map_settled, **locals())  # type: ignore[no-any-return]
+
+
+def for_each(
+    fn: Callable[[T], Awaitable[R]] | Callable[[T], R],
+    items: Items[T],
+    *,
+    concurrency: float | None = None,
+    limiter: Limiter | None = None,
+    on_settled: Callable[[Settled[T, R]], object] | None = None,
+    progress: bool | str = False,
+    timeout: Seconds | None = None,
+    retry: Retry | None = None,
+    priority: float | Callable[[T], float] = 0,
+    key: Callable[[T], Hashable] | Hashable = None,
+    weight: int | Callable[[T], int] = 1,
+    cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
+) -> None:
+    """The blocking form of `runpool.for_each`."""
+    _run(_calls.for_each, **locals())
+
+
+def _job_function(fn: Any) -> Any:
+    if not callable(fn) or checks.is_async(fn):
+        return fn
+    threaded = in_thread(fn)
+
+    async def either(item: object) -> Any:
+        result = await threaded(item)  # a lambda may turn out to wrap an async function
+        return await result if inspect.isawaitable(result) else result
+
+    return either
+
+
+def _run(call: Callable[..., Awaitable[Any]], /, fn: Any, **options: Any) -> Any:
+    if options["limiter"] is not None:
+        refuse_wrapped(fn, options["limiter"])
+    stop: Future[None] = Future()
+    ended: Future[Value[Any] | Error] = Future()
+
+    async def main() -> Any:
+        loop = asyncio.get_running_loop()
+
+        def cancel(_: object) -> None:
+            with suppress(RuntimeError):  # the loop has just closed
+                loop.call_soon_threadsafe(scope.cancel)
+
+        with anyio.CancelScope() as scope:
+            stop.add_done_callback(cancel)
+            return await call(_job_function(fn), **options)
+        return None
+
+    def serve() -> None:
+        ended.set_result(outcome.capture(lambda: asyncio.run(main())))
+
+    # A daemon, so that a second Ctrl-C can end the program while a job is stuck.
+    context = contextvars.copy_context()
+    thread = threading.Thread(target=context.run, args=[serve], name="runpool", daemon=True)
+    try:
+        thread.start()
+        result = ended.result()
+    except BaseException as interrupt:
+        stop.set_result(None)
+        if thread.ident is not None and isinstance(result := ended.result(), Error):
+            add_notes(interrupt, [result.error])
+        raise
+    finally:
+        if ended.done():
+            thread.join()
+    if isinstance(result, Value):
+        return result.value
+    reraise(result.error)

@@ -1,0 +1,195 @@
+import anyio
+import pytest
+from helpers import Probe, background, echo, idle
+from loops import now
+
+from runpool import (
+    Deadlock,
+    Limiter,
+    Queue,
+    Retry,
+    for_each,
+    map_concurrent,
+    map_settled,
+    stream_concurrent,
+)
+
+
+async def direct(limit):
+    await limit.run(echo)
+
+
+async def block(limit):
+    async with limit:
+        pass
+
+
+async def nested_map(limit):
+    await map_settled(echo, range(3), limiter=limit)
+
+
+async def wrapped_in_a_map(limit):
+    await map_settled(limit(echo), range(3), retry=Retry())
+
+
+async def two_maps_deep(limit):
+    await map_settled(nested_map, [limit])
+
+
+async def slow_input(limit):
+    async def items():
+        await anyio.sleep(0.25)
+        yield 1
+
+    await for_each(echo, items(), limiter=limit)
+
+
+async def stream(limit):
+    async with stream_concurrent(limit(echo), range(3)) as results:
+        await anyio.sleep(0.25)
+        await anext(results)
+
+
+async def queue(limit):
+    async with Queue(limiter=limit) as inner:
+        inner.add(echo)
+
+
+WAYS = pytest.mark.parametrize(
+    "way", [direct, block, nested_map, wrapped_in_a_map, two_maps_deep, slow_input, stream, queue]
+)
+
+
+@WAYS
+async def test_the_last_holder_to_wait_gets_deadlock_and_the_other_goes_on(clock, way):
+    limit = Limiter(2)
+
+    async def holder(delay):
+        async with limit:
+            await anyio.sleep(delay)
+            await way(limit)
+
+    async with background() as tasks:
+        await tasks.start("first", holder, 1)
+        await tasks.start("last", holder, 2)
+    assert {name: type(error) for name, error in tasks.errors.items()} == {"last": Deadlock}
+    assert idle(limit)
+
+
+@WAYS
+async def test_deadlock_is_neither_retried_nor_an_outcome(clock, way):
+    limit = Limiter(2)
+    with pytest.raises(Deadlock, match="limiter or queue of its own"):
+        await map_settled(way, [limit] * 2, limiter=limit, retry=Retry(backoff=10))
+    assert now() < 1
+    assert idle(limit)
+
+
+@WAYS
+async def test_nesting_is_fine_while_some_holder_can_finish(clock, way):
+    limit = Limiter(2)
+    async with background() as tasks:
+        await tasks.start("busy", limit.run, anyio.sleep, 5)
+        await limit.run(way, limit)
+    assert now() == 5
+
+
+async def test_a_task_that_a_holder_merely_spawned_just_waits(clock):
+    limit, probe = Limiter(1), Probe()
+
+    async def job():
+        group.start_soon(limit.run, probe)
+        group.start_soon(nested_map, limit)
+        await anyio.sleep(3)
+
+    async with anyio.create_task_group() as group:
+        await limit.run(job)
+    assert probe.times == [3]
+
+
+async def test_a_wait_that_was_given_up_no_longer_counts(clock):
+    limit = Limiter(2)
+
+    async def gives_up(way):
+        async with limit:
+            await anyio.sleep(1)
+            with anyio.move_on_after(1):
+                await way(limit)
+            await anyio.sleep(5)
+
+    for way in (direct, nested_map, stream):
+        async with background() as tasks, limit:
+            await tasks.start("other", gives_up, way)
+            await anyio.sleep(3)
+            await direct(limit)
+        assert not tasks.errors
+
+
+async def test_a_key_deadlocks_by_itself_while_other_keys_run(clock):
+    limit = Limiter(per_key=1)
+    async with background() as tasks:
+        await tasks.start("other", limit.run, anyio.sleep, 9, key="b")
+        async with limit.slot(key="a"):
+            await limit.run(echo, key="c")
+            with pytest.raises(Deadlock):
+                await limit.run(echo, key="a")
+            with pytest.raises(Deadlock):
+                await for_each(echo, [1], limiter=limit, key="a")
+            assert now() == 0
+            await limit.run(echo, key="b")
+
+
+async def test_two_limiters_taken_in_opposite_orders(clock):
+    a, b = Limiter(1), Limiter(1)
+
+    async def both(outer, inner, delay):
+        async with outer:
+            await anyio.sleep(delay)
+            await inner.run(echo)
+
+    async with background() as tasks:
+        await tasks.start("first", both, a, b, 1)
+        await tasks.start("last", both, b, a, 2)
+    assert list(tasks.errors) == ["last"]
+
+
+async def test_weights_that_free_slots_cannot_cover(clock):
+    limit = Limiter(3)
+    async with limit.slot(weight=2):
+        await limit.run(echo)
+        with pytest.raises(Deadlock):
+            await limit.run(echo, weight=2)
+
+
+@pytest.mark.parametrize("heavy_is_first_at_once", [True, False])
+async def test_a_holder_stuck_behind_a_heavy_waiter(clock, heavy_is_first_at_once):
+    limit = Limiter(2)
+    async with background() as tasks, limit:
+        if not heavy_is_first_at_once:
+            await tasks.start("busy", limit.run, anyio.sleep, 1)
+            await tasks.start("light", limit.run, anyio.sleep, 1)
+        await tasks.start("heavy", limit.run, echo, weight=2)
+        await limit.run(echo, priority=1) if heavy_is_first_at_once else None
+        with pytest.raises(Deadlock):
+            await limit.run(echo)
+    assert not tasks.errors
+
+
+async def test_lowering_the_cap_can_close_the_trap(clock):
+    limit = Limiter(2)
+    async with background() as tasks:
+        await tasks.start("busy", limit.run, anyio.sleep, 5)
+        await tasks.start("nested", limit.run, direct, limit)
+        limit.concurrency = 1
+    assert isinstance(tasks.errors["nested"], Deadlock)
+
+
+async def test_many_holders_are_searched_without_recursion(clock):
+    limit = Limiter(1200)
+
+    async def job(item):
+        await anyio.sleep(1 if item else 2)
+        await limit.run(echo)
+
+    with pytest.raises(Deadlock, match="index 0"):
+        await map_concurrent(job, range(1200), limiter=limit)

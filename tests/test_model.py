@@ -1,0 +1,219 @@
+"""Random histories, judged by a model that looks at the whole record by brute force.
+
+Every time is a whole second, so at each half second the limiter is at rest. Then no limit may
+have been exceeded, and the first job in line must be one that could not start.
+"""
+
+import math
+from dataclasses import dataclass
+
+import anyio
+import pytest
+from helpers import idle
+from hypothesis import given
+from hypothesis import strategies as st
+from loops import BACKENDS, now, run, settle
+
+from runpool import Bucket, Limiter, Queue, Rate
+
+SIZE = 4  # no cost is larger, and no rate with a unit is smaller
+
+
+@dataclass(eq=False)
+class Job:
+    arrives: int
+    runs: int
+    priority: int
+    key: str | None
+    weight: int
+    tokens: int
+    cancelled: int | None
+    way: str
+    order: int = -1
+    start: float | None = None
+    end: float | None = None
+    gone: bool = False
+
+
+def rates(units):
+    return st.one_of(
+        st.builds(
+            lambda unit, size, per, from_finish: Rate(
+                size + (SIZE if unit else 0), per, unit=unit, from_finish=from_finish
+            ),
+            units,
+            st.integers(1, 3),
+            st.integers(1, 6),
+            st.booleans(),
+        ),
+        st.builds(
+            lambda unit, size, refill, every: Bucket(
+                size + (SIZE if unit else 0), refill, every, unit=unit
+            ),
+            units,
+            st.integers(1, 3),
+            st.integers(1, 3),
+            st.integers(1, 3),
+        ),
+    )
+
+
+JOBS = st.builds(
+    Job,
+    arrives=st.integers(0, 8),
+    runs=st.integers(0, 4),
+    priority=st.integers(0, 2),
+    key=st.sampled_from([None, "a", "b"]),
+    weight=st.sampled_from([1, 1, 1, 2]),
+    tokens=st.integers(1, SIZE),
+    cancelled=st.none() | st.none() | st.integers(0, 12),
+    way=st.sampled_from(["run", "slot", "queue"]),
+)
+RATES = st.lists(rates(st.sampled_from([None, "tokens"])), max_size=2)
+CHANGES = st.lists(
+    st.tuples(
+        st.integers(0, 12),
+        st.sampled_from(["concurrency", "pause", "limit"]),
+        st.integers(1, 4),
+    ),
+    max_size=3,
+)
+
+
+def amount(rate, job):
+    return job.tokens if rate.unit else 1
+
+
+def room(rate, started, time):
+    """What `rate` has left at `time`, after the `started` jobs."""
+    if isinstance(rate, Rate):
+        stamps = [(job.end if rate.from_finish else job.start, job) for job in started]
+        counted = [job for stamp, job in stamps if stamp is None or stamp + rate.per > time]
+        return rate.limit - sum(amount(rate, job) for job in counted)
+    level, step_at = rate.capacity, None
+    for second in range(int(time) + 1):
+        if second == step_at:
+            level = min(level + rate.refill, rate.capacity)
+            step_at = None if level == rate.capacity else second + rate.every
+        level -= sum(amount(rate, job) for job in started if job.start == second)
+        if level < rate.capacity and step_at is None:
+            step_at = second + rate.every
+    return level
+
+
+class Model:
+    def __init__(self, cap, rate, per_key, per_key_rate):
+        self.cap, self.per_key, self.per_key_rate = cap, per_key, per_key_rate
+        self.rate = [Rate(10**6, unit="tokens"), *rate]
+        self.paused_until = 0
+        self.started, self.arrived = [], []
+
+    def running(self):
+        return [job for job in self.started if job.end is None]
+
+    def fits(self, job, rates, started):
+        return all(room(rate, started, now()) >= amount(rate, job) for rate in rates)
+
+    def key_allows(self, job):
+        same = [other for other in self.started if other.key == job.key]
+        running = sum(other.end is None for other in same)
+        return job.key is None or (
+            running < self.per_key and self.fits(job, self.per_key_rate, same)
+        )
+
+    def allows(self, job):
+        used = sum(other.weight for other in self.running())
+        if now() < self.paused_until or used + job.weight > self.cap:
+            return False
+        return self.fits(job, self.rate, self.started)
+
+    def first_in_line(self):
+        waiting = [job for job in self.arrived if job.start is None and not job.gone]
+        closed = set()
+        for job in sorted(waiting, key=lambda job: (-job.priority, job.order)):
+            if job.key not in closed and self.key_allows(job):
+                return job
+            closed.add(job.key)
+        return None
+
+
+async def play(jobs, cap, rate, per_key, per_key_rate, changes):
+    model = Model(cap, rate, per_key, per_key_rate)
+    limit = Limiter(cap, rate=model.rate, per_key=per_key, per_key_rate=per_key_rate)
+    scopes = {job: anyio.CancelScope() for job in jobs}
+
+    async def work(job):
+        assert model.allows(job) and model.key_allows(job)
+        job.start = now()
+        model.started.append(job)
+        try:
+            await anyio.sleep(job.runs)
+        finally:
+            job.end = now()
+
+    async def submit(job):
+        options = {"priority": job.priority, "key": job.key, "weight": job.weight}
+        options["cost"] = {"tokens": job.tokens}
+        job.order, handle = len(model.arrived), None
+        model.arrived.append(job)
+        with scopes[job]:
+            try:
+                if job.way == "run":
+                    await limit.run(work, job, **options)
+                elif job.way == "slot":
+                    async with limit.slot(**options):
+                        await work(job)
+                else:
+                    await (handle := queue.add(work, job, **options))
+            except ValueError:
+                assert job.weight > model.cap
+        if handle is not None:
+            handle.cancel()
+        job.gone = True
+
+    def change(what, value):
+        if what == "concurrency":
+            limit.concurrency = model.cap = value
+        elif what == "pause":
+            model.paused_until = max(model.paused_until, now() + value)
+            limit.pause(value)
+        elif isinstance(old := model.rate[-1], Rate):
+            size = value + (SIZE if old.unit else 0)
+            model.rate[-1] = Rate(size, old.per, unit=old.unit, from_finish=old.from_finish)
+            limit.rate = model.rate
+
+    async with Queue(math.inf, limiter=limit) as queue, anyio.create_task_group() as group:
+        for second in range(300):
+            for _, what, value in (each for each in changes if each[0] == second):
+                change(what, value)
+            for job in jobs:
+                if job.arrives == second:
+                    group.start_soon(submit, job)
+                    await settle()
+                if job.cancelled == second:
+                    scopes[job].cancel()
+            await anyio.sleep(0.5)
+            first = model.first_in_line()
+            assert first is None or not model.allows(first), "a job waits that could start"
+            assert limit.active_count == len(model.running())
+            if all(job.gone for job in jobs):
+                break
+            await anyio.sleep(0.5)
+        assert all(job.gone for job in jobs)
+    assert idle(limit)
+    assert all(job.start is not None or job.cancelled is not None or job.weight > 1 for job in jobs)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@given(
+    jobs=st.lists(JOBS, min_size=5, max_size=16),
+    cap=st.integers(1, 5),
+    rate=RATES,
+    per_key=st.sampled_from([1, 2, math.inf]),
+    per_key_rate=RATES,
+    changes=CHANGES,
+)
+def test_no_limit_is_exceeded_no_job_waits_in_vain_and_nothing_stays_held(
+    backend, jobs, cap, rate, per_key, per_key_rate, changes
+):
+    run(backend, play, jobs, cap, rate, per_key, per_key_rate, changes)
