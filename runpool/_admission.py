@@ -13,13 +13,12 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from itertools import count
 
 from . import _checks as checks
-from . import _deadlock as deadlock
-from ._events import Board, Event, EventKind, Statistics
-from ._keys import Keys
+from ._events import Board, Event
+from ._ledger import Ledger
 from ._line import Line
-from ._loops import Clock, Loop, current_loop
+from ._loops import current_loop
 from ._meters import CATCH_UP, Meters, Tank, Use
-from ._rates import RateList, check_cost, check_fit
+from ._rates import RateList, check_cost
 from ._slots import Slots
 from ._ticket import (
     ASKING,
@@ -33,10 +32,10 @@ from ._ticket import (
     Sleeper,
     Ticket,
 )
-from ._timers import Timers, Vigil
+from ._timers import Vigil
 
 
-class Admission(Board):
+class Admission(Ledger):
     """Invariant: between calls, no waiting ticket could be granted, and someone watches the
     clock for the first moment at which one could."""
 
@@ -49,20 +48,8 @@ class Admission(Board):
         per_key: float = math.inf,
         key_rates: RateList = (),
     ) -> None:
-        super().__init__()
-        self.slots = slots
-        self.rates = rates
-        self.meters = Meters(rates) if rates else None
-        self.clock = Clock()
-        self.loop: Loop = self.clock.loop
-        self.timers = Timers()
+        super().__init__(slots, rates, per_key, key_rates)
         self.vigil = Vigil(self.clock)
-        self.keys = Keys(per_key, key_rates, self.timers, self._enline)
-        self.paused_until = -math.inf
-        self.shares: dict[Share, None] = {}
-        self.holders: dict[Ticket, None] = {}  # granted or running
-        self.unstarted: dict[Ticket, None] = {}  # granted
-        self.observed: dict[Board, None] = {}  # the boards that have listeners
         # While plain, only the cap applies, every job takes one slot of it and nobody listens.
         # A finished job's slot may then go straight to the next job, with nothing to decide.
         self.plain = False
@@ -72,17 +59,8 @@ class Admission(Board):
         self._turns: Line[Share] = Line()
         self._seq = count()
         self._heaviest = 1
-        self._blocked: Ticket | None = None  # the first in line, if too few slots are free for it
         self._followed = self.cap  # the cap that shares were last told of
         self._due = math.inf  # when the rates were to let the first in line through
-
-    @property
-    def cap(self) -> float:
-        return math.inf if self.slots is None else self.slots.cap
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.active or self.pending or len(self.shares) > 1)
 
     def bind(self) -> None:
         """Move to the running loop, if need be. Every entry point calls this first."""
@@ -110,22 +88,6 @@ class Admission(Board):
         if ticket.cost or self.rates or ticket.key is not None:
             check_cost(ticket.cost or {}, self._charged(ticket), self.rates + self.keys.rates)
 
-    def _check_weight(self, ticket: Ticket) -> None:
-        cap = min(self.cap, ticket.share.cap) if ticket.share.weighted else self.cap
-        if self.slots is not None and self.slots.adopted:
-            raise ValueError(
-                f"weight must be 1 on an adopted CapacityLimiter, got {ticket.weight}: "
-                "give the Limiter a number as its concurrency"
-            )
-        if ticket.weight > cap:
-            raise ValueError(
-                f"a weight of {ticket.weight} can never fit a concurrency of {cap}: "
-                "lower the weight or raise the concurrency"
-            )
-
-    def _charged(self, ticket: Ticket) -> RateList:
-        return self.rates if ticket.key is None else self.rates + self.keys.rates
-
     def submit(self, ticket: Ticket, front: bool = False) -> None:
         """Put a checked ticket in line."""
         ticket.since = now = self.clock.now()
@@ -140,8 +102,8 @@ class Admission(Board):
         self._enline(ticket)
         if self.observed:
             self._dispatch(now)
-            if ticket.patient or ticket.state >= ASKING:
-                self.emit_for(ticket, "queued")
+            if ticket.state < OUT and (ticket.patient or ticket.state >= ASKING):
+                self.report(ticket, self.event(ticket, "queued"))
                 self.publish()
         elif share.used < share.cap and (slots is None or slots.used < slots.most):
             self._dispatch(now)
@@ -152,7 +114,7 @@ class Admission(Board):
         ticket.state = RUNNING
         ticket.started = self.clock.now()
         if self.observed:
-            self.emit_for(ticket, "started")
+            self.report(ticket, self.event(ticket, "started"))
             self.publish()
 
     def stamp(self, ticket: Ticket) -> None:
@@ -187,8 +149,6 @@ class Admission(Board):
             self.pending = share.pending = share.pending - 1
             share.granted(heir)
             return
-        if ticket.use is not None and ticket.use.start is None:
-            self.stamp(ticket)
         now = self.clock.now()
         self._free(ticket, now)
         if delay is None:
@@ -457,11 +417,6 @@ class Admission(Board):
             self._enline(ticket)
             ticket.share.requeued(ticket)
 
-    def waiting(self, share: Share) -> list[Ticket]:
-        """The share's pending tickets, in no particular order."""
-        parked = (ticket for gate in share.gates for ticket in gate.lanes[share])
-        return [*share.line, *parked, *share.delayed]
-
     def pause(self, seconds: float, ticket: Ticket | None = None) -> None:
         """Pause everything, or just the key of `ticket` if it has one."""
         now = self.clock.now()
@@ -482,7 +437,8 @@ class Admission(Board):
             share.cap, share.follows = cap, False
             self.offer(share)
         else:
-            self._resize(cap)
+            assert self.slots is not None
+            self.slots.resize(cap)
             self._lead(cap)
         if cap < self._heaviest:
             self._drop_unfit()
@@ -495,10 +451,6 @@ class Admission(Board):
             if share.follows:
                 share.follow(cap)
                 self.offer(share)
-
-    def _resize(self, cap: float) -> None:
-        assert self.slots is not None
-        self.slots.resize(cap)
 
     def set_rates(self, rates: RateList) -> None:
         self.recall()
@@ -529,61 +481,6 @@ class Admission(Board):
                     errors[ticket] = error
         self.drop(errors)
 
-    def unfit(self, ticket: Ticket) -> ValueError | None:
-        """Why a ticket that once passed `check` can no longer be granted, if it cannot."""
-        try:
-            if ticket.weight > 1:
-                self._check_weight(ticket)
-            check_fit(ticket.cost or {}, self._charged(ticket))
-        except ValueError as error:
-            return error
-        return None
-
-    # Deadlock
-
-    def ends(self, ticket: Ticket, search: deadlock.Search) -> bool:
-        """Whether `ticket` can get the slots that it needs, and then finish."""
-        if ticket.state >= GRANTED:
-            return ticket.state != RUNNING or search.finishes(ticket.task)
-        share, gate, holders = ticket.share, ticket.gate, reversed(self.holders)
-        weight = ticket.weight
-        if (first := self._blocked) is not None and first.state == WAITING:
-            ahead = (first.rank, first.seq) < (ticket.rank, ticket.seq)
-            weight = max(weight, first.weight) if ahead else weight
-        if not search.frees(
-            self, self._weight_held() + weight - self.cap, ((t.task, t.weight) for t in holders)
-        ):
-            return False
-        if gate is not None and not search.frees(
-            gate,
-            len(gate.holders) + 1 - self.keys.cap,
-            ((t.task, 1) for t in reversed(gate.holders)),
-        ):
-            return False
-        head = share.line.first()
-        weight = max(ticket.weight, head[2].weight if head else 1) if share.weighted else 1
-        mates = (t for t in reversed(self.holders) if t.share is share)
-        return search.frees(
-            share,
-            share.used + weight - share.cap,
-            ((t.task, share.size(t)) for t in mates),
-        )
-
-    def fronts(self, share: Share) -> Iterator[Ticket]:
-        """The share's tickets that are next in some line."""
-        if (entry := share.line.first()) is not None:
-            yield entry[2]
-        yield from (self.keys.front(gate, share) for gate in share.gates)
-
-    def _weight_held(self) -> float:
-        return 0 if self.slots is None else self.slots.used
-
-    def _review(self) -> None:
-        if self.pending and self.loop.waits:
-            deadlock.review(self.loop, [ticket.task for ticket in reversed(self.holders)])
-
-    # What users are told
-
     def listen(self, board: Board, add: Callable[[object], None]) -> Callable[[], None]:
         """`add` a subscriber or watcher to `board`, and return the function that removes it."""
 
@@ -603,49 +500,3 @@ class Admission(Board):
     def subscribe(self, board: Board, callback: Callable[[Event], object]) -> Callable[[], None]:
         checks.callback("callback", callback)
         return self.listen(board, lambda token: board.add_subscriber(token, callback))
-
-    def emit_for(self, ticket: Ticket, kind: EventKind, error: BaseException | None = None) -> None:
-        if self.subscribers or ticket.share.subscribers:
-            waited = ran = None
-            if ticket.started is not None:
-                waited = ticket.started - ticket.since
-                ran = None if kind == "started" else self.clock.now() - ticket.started
-            event = Event(kind, ticket.view(ticket.index), waited, ran, error)
-            ticket.share.emit(event)
-            self.emit(event)
-
-    def publish(self) -> None:
-        if self.observed:
-            now = self.clock.now()
-            for board in list(self.observed):
-                starting = any(board is self or t.share is board for t in self.unstarted)
-                board.announce(self._rate_limited(board, now), starting)
-
-    def _rate_opens_at(self, board: Board, now: float) -> float:
-        if self.meters is None or not board.pending:
-            return now
-        shares = [board] if isinstance(board, Share) else self.shares
-        entry = min(filter(None, (share.line.first() for share in shares)), default=None)
-        return now if entry is None else self.meters.opens_at(entry[2].cost, now)
-
-    def _rate_limited(self, board: Board, now: float) -> bool:
-        keyed = any(board is self or board in gate.lanes for gate in self.keys.rate_limited)
-        return keyed or self._rate_opens_at(board, now) > now
-
-    def statistics(self, board: Board) -> Statistics:
-        now = self.clock.now()
-        limited = self._rate_limited(board, now)
-        paused = self.paused_until > now
-        full = self._weight_held() >= self.cap or (self.slots is not None and self.slots.free() < 1)
-        if isinstance(board, Share):
-            paused, full = paused or board.paused, full or board.used >= board.cap
-        return Statistics(
-            board.active,
-            board.pending,
-            board.succeeded,
-            board.failed,
-            board.cancelled,
-            paused,
-            limited,
-            saturated=board.pending > 0 and (full or limited),
-        )

@@ -203,6 +203,8 @@ class Work(Ticket):
         `stopping` says whether whoever runs the job is being cancelled. `last` rules out a retry.
         """
         admission = self.share.admission
+        if self.use is not None and self.use.start is None:  # it failed in its first step
+            admission.stamp(self)
         reason, self.error = self.error, None
         state, error = _judge(error, reason, stopping, admission.loop.cancelled)
         paused = self.obey(error)
@@ -226,11 +228,12 @@ class Work(Ticket):
             admission.release(self)
             self.end(state, error)
             return
-        if admission.observed:
-            admission.emit_for(self, "retrying", error)
+        event = admission.event(self, "retrying", error) if admission.observed else None
         self.attempt += 1
-        admission.release(self, 0 if paused else delay)
         self.started = self.task = self.deadline = None
+        admission.release(self, 0 if paused else delay)
+        if event is not None:
+            admission.report(self, event)
 
     def obey(self, error: BaseException | None) -> bool:
         """Pause for a `RetryAfter`, unless this is a map that left that to an inner limiter."""
@@ -257,7 +260,8 @@ class Work(Ticket):
             admission.cancelled += 1
             share.cancelled += 1
         if admission.observed:
-            admission.emit_for(self, _KINDS[state], error if state == FAILED else None)
+            event = admission.event(self, _KINDS[state], error if state == FAILED else None)
+            admission.report(self, event)
         share.settled(self)
 
 

@@ -61,7 +61,7 @@ class Keys:
             self._most = len(self.gates)
 
     def admits(self, ticket: Ticket, gate: Gate, now: float) -> bool:
-        place = ticket.rank, ticket.seq
+        place = ticket.place
         if gate.blocker is not None and place > gate.blocker:
             return False
         opens = math.inf

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Sized
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -28,7 +28,9 @@ class Bar:
             monitor_interval = 0  # no monitor thread
 
         self._tqdm, self._batch, self._label = Quiet, batch, label
-        self._total = len(batch.items) if isinstance(batch.items, Sized) else None
+        self._total: int | None = None
+        with suppress(TypeError, OverflowError):
+            self._total = len(batch.items)  # type: ignore[arg-type]
         self._bar: Any = None
         self._began = time.monotonic()
 

@@ -334,5 +334,5 @@ class Queue:
         return self._backlog.admission.subscribe(self._backlog, callback)
 
 
-def _place(ticket: Ticket) -> tuple[bool, float, int]:
-    return ticket.state == DELAYED, ticket.rank, ticket.seq
+def _place(ticket: Ticket) -> tuple[bool, tuple[float, int]]:
+    return ticket.state == DELAYED, ticket.place

@@ -79,6 +79,11 @@ class Ticket:
     def id(self) -> Hashable:
         return None
 
+    @property
+    def place(self) -> tuple[float, int]:
+        """Lower goes first."""
+        return self.rank, self.seq
+
     def view(self, index: int | None) -> RunningJob:
         correct = partial(self.share.correct, self)
         return RunningJob(index, self.id, self.attempt, self.key, -self.rank, correct)

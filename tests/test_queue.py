@@ -437,6 +437,14 @@ async def test_events_and_counts_are_the_queues_own(clock):
     assert (queue.statistics().succeeded, limit.statistics().succeeded) == (1, 2)
 
 
+@pytest.mark.parametrize("kind", ["queued", "started", "retrying"])
+async def test_a_subscriber_may_cancel_the_job_that_it_hears_of(clock, kind):
+    async with Queue(retry=Retry()) as queue:
+        queue.subscribe(lambda event: event.kind == kind and queue.cancel(event.job.id))
+        job = queue.add(Probe(fail={None}))
+    assert (job.status, now()) == ("cancelled", kind == "retrying")
+
+
 async def test_clearing_the_limiter_cancels_the_queues_waiting_jobs(clock):
     limit = Limiter(1)
     async with Queue(limiter=limit) as queue:

@@ -1,0 +1,34 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+FACES = [backend + way for backend in ("trio", "asyncio") for way in ("", "-stream", "-queue")]
+
+
+@pytest.mark.parametrize("face", [*FACES, "sync"])
+@pytest.mark.parametrize("work", ["waits", "blocks", "races"])
+def test_ctrl_c(face, work):
+    script = Path(__file__).with_name("interrupted.py")
+    with subprocess.Popen(
+        [sys.executable, "-X", "dev", "-W", "error", script, face, work],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as child:
+        assert child.stdout.readline() == "ready\n"
+        child.send_signal(signal.SIGINT)
+        out, errors = child.communicate(timeout=30)
+    report = json.loads(out)
+    assert (report["error"], report["threads"], report["held"]) == (
+        "KeyboardInterrupt()",
+        ["MainThread"],
+        0,
+    )
+    assert errors == ""
+    if work != "races":
+        assert report["seen"] == report["returned"]
+        assert report["started"] == report["cleaned"] == list(range(10))
