@@ -1,0 +1,185 @@
+"""The `RedisLimiter` that users hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Literal
+
+import anyio
+
+from .. import _checks as checks
+from .._checks import Seconds
+from .._events import Statistics
+from .._job import reraise, without_cancellation
+from .._limiter import BaseLimiter, Limiter, pause_length
+from .._loops import current_loop
+from .._rates import Rates, bucket_for, rate_list
+from . import _wire as wire
+from ._client import ClientFactory, Connector
+from ._link import Link
+from ._remote import RemoteAdmission
+from ._standby import Standby
+
+_OUTAGE = ("wait", "raise")
+
+
+class RedisLimiter(BaseLimiter):
+    """One set of limits for every process that connects with the same name.
+
+    ::
+
+        async with RedisLimiter.connect(url, name="api", concurrency=10) as limit:
+            await map_concurrent(fetch, urls, limiter=limit)
+
+    It runs jobs as a `Limiter` does. Calls that read or change the shared state are awaited,
+    and raise `StoreUnavailable` during an outage.
+    """
+
+    _admission: RemoteAdmission
+
+    def __init__(self, admission: RemoteAdmission, *args: object, **kwargs: object) -> None:
+        if not isinstance(admission, RemoteAdmission):
+            raise TypeError("make one with 'async with RedisLimiter.connect(url, name=...)'")
+        super().__init__(admission)
+
+    def __repr__(self) -> str:
+        return (
+            f"<RedisLimiter({self._admission.link.name!r}, {self._admission.limits}): "
+            f"{self.active_count} active, {self.pending_count} pending here>"
+        )
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls,
+        url: str | ClientFactory,
+        *,
+        name: str,
+        concurrency: float = math.inf,
+        rate: Rates = None,
+        per_key: float | None = None,
+        per_key_rate: Rates = None,
+        lease: Seconds = 30,
+        on_outage: Literal["wait", "raise"] | Limiter = "wait",
+        on_lease_lost: Literal["cancel", "continue"] = "cancel",
+        overwrite: bool = False,
+    ) -> AsyncIterator[RedisLimiter]:
+        """Join the limiter called ``name`` for the length of an ``async with`` block.
+
+        Args:
+            url: A ``redis://``, ``rediss://`` or ``unix://`` URL. For Sentinel or Cluster, a
+                function that returns a new coredis client, or a context manager that gives one.
+            name: Which limiter. Any text.
+            concurrency: The most slots in use at once, over all processes.
+            rate: A `Rate`, a `Bucket` or a list of them.
+            per_key: The most jobs at once for each key.
+            per_key_rate: Like ``rate``, for each key.
+            lease: Seconds that a silent process keeps its slots. It is renewed six times as often.
+            on_outage: What new jobs do without Redis: ``"wait"``, ``"raise"``
+                `StoreUnavailable`, or use this local `Limiter`.
+            on_lease_lost: What running jobs do when the lease cannot be renewed: ``"cancel"``
+                fails them with `LeaseLost`; ``"continue"`` lets them run, past the cap if need be.
+            overwrite: Replace the limits of the processes that already use this name.
+
+        Raises:
+            StoreUnavailable: Redis cannot be reached, or refuses the credentials.
+            ValueError: A live process uses this name with other limits.
+        """
+        if not isinstance(name, str) or not name:
+            raise (ValueError if name == "" else TypeError)(
+                f'name must be some text, such as "api", got {checks.show(name)}'
+            )
+        limits = wire.Limits(
+            checks.cap("concurrency", concurrency),
+            rate_list("rate", rate),
+            math.inf if per_key is None else checks.cap("per_key", per_key),
+            rate_list("per_key_rate", per_key_rate),
+        )
+        standby = Standby(on_outage) if isinstance(on_outage, Limiter) else None
+        policy: Any = standby or checks.choice("on_outage, if no Limiter,", on_outage, *_OUTAGE)
+        cancel = checks.choice("on_lease_lost", on_lease_lost, "cancel", "continue") == "cancel"
+        loop = current_loop()
+        lease, overwrite = checks.seconds("lease", lease), checks.flag("overwrite", overwrite)
+        link = Link(Connector(url), name, lease, overwrite, loop)
+        admission = RemoteAdmission(link, limits, policy, cancel)
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(link.run, admission, name="runpool redis")
+                if standby is not None:
+                    standby.tasks = tasks
+                try:
+                    await link.joined()
+                    yield cls(admission)
+                finally:
+                    admission.close()
+            return
+        except BaseExceptionGroup as group:  # the task group's own wrapping
+            error = without_cancellation(group, loop.cancelled)
+            if error is None:
+                raise
+        alone = isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1
+        reraise(error.exceptions[0] if alone else error)  # type: ignore[attr-defined]
+
+    @property
+    def concurrency(self) -> float:
+        """The shared cap, as last heard from Redis."""
+        return self._admission.cap
+
+    @property
+    def rate(self) -> Rates:
+        """The shared rates, as last heard from Redis."""
+        rates = self._admission.rates
+        return list(rates) if len(rates) > 1 else next(iter(rates), None)
+
+    async def set_concurrency(self, concurrency: float) -> None:
+        """Change the cap for every process."""
+        await self._change(concurrency=checks.cap("concurrency", concurrency))
+
+    async def set_rate(self, rate: Rates) -> None:
+        """Change the rates for every process."""
+        await self._change(rate=rate_list("rate", rate))
+
+    async def _change(self, **changes: Any) -> None:
+        while True:  # until no other process has changed the limits at the same moment
+            before = self._admission.limits
+            await self._request("limits", before.text, dataclasses.replace(before, **changes).text)
+            now = self._admission.limits
+            if now.text == dataclasses.replace(now, **changes).text:
+                return
+
+    async def pause(self, seconds: Seconds | None = None) -> None:
+        """Start nothing in any process for ``seconds``, or until `resume`."""
+        await self._request("pause", "", min(pause_length(seconds), 1e12))
+
+    async def resume(self) -> None:
+        """End a pause, that of a `RetryAfter` without a key included."""
+        await self._request("resume")
+
+    async def refill(self, amount: float, *, unit: str | None = None) -> None:
+        """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""
+        rates = self._admission.rates
+        bucket = wire.described(rates)[bucket_for(rates, unit)]["id"]
+        await self._request("refill", bucket, checks.amount("amount", amount, zero=True))
+
+    async def statistics(self) -> Statistics:
+        """A frozen snapshot. ``succeeded``, ``failed`` and ``cancelled`` count this process's
+        jobs, and the rest describe all processes."""
+        await self._request("look")
+        admission = self._admission
+        shared = admission.link.latest
+        pending = shared["pending"] + admission.pending - admission.asking_count
+        return dataclasses.replace(
+            admission.statistics(admission),
+            active=shared["active"],
+            pending=pending,
+            paused=shared["paused"],
+            rate_limited=shared["limited"],
+            saturated=pending > 0 and (shared["limited"] or shared["used"] >= admission.cap),
+        )
+
+    async def _request(self, *op: object) -> None:
+        self._admission.bind()
+        await self._admission.link.request(*op)

@@ -1,0 +1,271 @@
+"""The conversation with Redis: batches, heartbeats, the lease and reconnection.
+
+`step.lua` describes the protocol. Everything here runs in shielded background tasks, so a
+user's cancellation never lands in the middle of a command.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import uuid
+from importlib.resources import files
+from typing import Any, Protocol
+
+import anyio
+
+from .._deadlock import Waiters
+from .._errors import RunpoolError
+from .._events import logger
+from .._loops import Loop, protected
+from . import _wire as wire
+from ._client import Connector
+
+SCRIPT = "".join(
+    files(__package__).joinpath(f"{part}.lua").read_text("utf-8")
+    for part in ("store", "meters", "line", "step")
+)
+
+_MOST_OPS = 512  # in one call
+_NEWS_GRACE = 1.0  # seconds that published news may take before it counts as lost
+
+
+class StoreUnavailable(RunpoolError):
+    """Redis could not be reached, or refused us."""
+
+
+class Listener(Protocol):
+    limits: wire.Limits
+
+    def declare(self) -> list[dict[str, Any]]:
+        """Redis is there: return every ticket that it should have."""
+
+    def hear(self, news: dict[str, Any]) -> None: ...
+
+    def outage(self) -> None: ...
+
+    def lease_lost(self) -> None: ...
+
+
+class Link:
+    def __init__(
+        self, connector: Connector, name: str, lease: float, overwrite: bool, loop: Loop
+    ) -> None:
+        self.name = name
+        self.trouble: str | None = None  # why Redis cannot be used, during an outage
+        self.latest: dict[str, Any] = {}  # the last reply
+        self._connector, self._loop = connector, loop
+        self._lease, self._overwrite = lease, overwrite
+        self._heartbeat = lease / 6
+        self._timeout = min(max(lease / 4, 0.5), 2.0)
+        self._id = uuid.uuid4().hex[:16]
+        self._keys = [wire.prefix(name) + part for part in ("state", "order", "leases", "timers")]
+
+        self._outbox: list[list[Any]] = []
+        self._batch: list[list[Any]] | None = None  # sent and not acknowledged; numbered `_seq`
+        self._seq = self._round = 0
+        self._posted = self._acknowledged = 0  # how many ops, ever
+        self._epoch: str | None = None  # of the state in Redis; None until we have joined
+        self._unsure = True  # whether the next call must sync
+        self._valid_until = -math.inf  # no one else can have been given our slots before this
+        self._heard = self._owed = 0  # published messages in this round: received; known of
+        self._owed_by = self._wake_at = self._beat_at = math.inf
+        self._failures = 0  # connections in a row on which no call succeeded
+        self._logged = self._closing = False
+        self._refusal: Exception | None = None
+
+        self._bell = loop.bell()
+        self._changed = Waiters()
+        self._scope = anyio.CancelScope(shield=True)
+
+    # For the limiter
+
+    def send(self, *op: Any) -> None:
+        self._outbox.append(list(op))
+        self._posted += 1
+        self._bell.ring()
+
+    async def joined(self) -> None:
+        while self._epoch is None:
+            if self._refusal is not None:
+                raise self._refusal
+            await self._changed.wait(self._loop)
+
+    async def request(self, *op: Any) -> None:
+        """Send `op`, and wait until Redis has applied it."""
+        await self._loop.checkpoint()
+        if self.trouble is None:
+            self.send(*op)
+            posted = self._posted
+            while self.trouble is None:
+                if self._acknowledged >= posted:
+                    return
+                await self._changed.wait(self._loop)
+        raise self.unavailable()
+
+    def unavailable(self) -> StoreUnavailable:
+        return StoreUnavailable(f"limiter {self.name!r} cannot use Redis: {self.trouble}")
+
+    def close(self) -> None:
+        """Give back everything, if Redis is there, and let `run` end."""
+        self._scope.deadline = anyio.current_time() + (0 if self.trouble else 2 * self._timeout)
+        self._closing, self.trouble = True, "its 'async with' block has ended"
+        if self._epoch is None and self._seq == 0:
+            self._scope.cancel()
+        self._bell.ring()
+        self._changed.wake()
+
+    # In the background
+
+    @protected
+    async def run(self, listener: Listener) -> None:
+        self._listener = listener
+        with self._scope:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._watch_lease, name="runpool lease")
+                while not await self._try_session():
+                    pause = 0.02 * (2 ** min(self._failures - 1, 10) - 1)
+                    await anyio.sleep(min(pause, self._heartbeat / 4, 1))
+                tasks.cancel_scope.cancel()
+
+    async def _try_session(self) -> bool:
+        """Use one connection for as long as it lasts. Return whether we are finished."""
+        self._unsure = True
+        try:
+            with anyio.CancelScope(deadline=anyio.current_time() + 2 * self._timeout) as patience:
+                await self._session(patience)
+                return True
+            trouble = "it did not answer in time"
+        except Exception as error:
+            trouble = self._connector.describe(error)
+        self._failures += 1
+        if self._epoch is None:
+            self.trouble = trouble
+            self._refusal = self._refusal or self.unavailable()
+            self._changed.wake()
+            return True
+        # One dropped connection is no outage: the next may work at once.
+        if self._failures > 1 and self.trouble is None:
+            self.trouble = trouble
+            if not self._logged:
+                logger.warning("limiter %r has lost Redis: %s", self.name, trouble)
+            self._logged = True
+            self._changed.wake()
+            self._listener.outage()
+        return False
+
+    async def _session(self, patience: anyio.CancelScope) -> None:
+        # A fresh client each time: coredis's pool leaks a connection for each one that drops.
+        async with (
+            self._connector.client() as client,
+            self._connector.pubsub(client, self._timeout) as pubsub,
+            anyio.create_task_group() as tasks,
+        ):
+            await pubsub.subscribe(f"{wire.prefix(self.name)}news:{self._id}")
+            tasks.start_soon(self._listen, pubsub, name="runpool news")
+            script = client.register_script(SCRIPT)
+            while True:
+                call, sent_at = self._next_call(), anyio.current_time()
+                patience.deadline = sent_at + self._timeout
+                reply = await script(self._keys, [json.dumps(call)])
+                patience.deadline = math.inf
+                if not self._answered(call, json.loads(reply), sent_at):
+                    break
+                await self._until_needed()
+            tasks.cancel_scope.cancel()
+            with anyio.move_on_after(0.1, shield=True):
+                await pubsub.unsubscribe()  # else closing it waits for a timeout
+
+    def _next_call(self) -> dict[str, Any]:
+        call: dict[str, Any] = {"client": self._id, "lease": self._lease}
+        if self._unsure:
+            self._unsure = False
+            self._round += 1
+            self._heard = self._owed = 0
+            self.trouble = self.trouble if self._closing else None
+            call |= {"sync": self._listener.declare(), "overwrite": self._overwrite}
+        if self._batch is None:
+            self._batch, self._outbox = self._outbox[:_MOST_OPS], self._outbox[_MOST_OPS:]
+            self._seq += 1
+        if self._epoch is not None:
+            call["epoch"] = self._epoch
+        if self._wake_at <= anyio.current_time():
+            self._wake_at = math.inf
+        return call | {
+            "seq": self._seq,
+            "round": self._round,
+            "ops": self._batch,
+            "heartbeat": self._heartbeat,
+            "limits": self._listener.limits.text,
+            "leave": self._closing and not self._outbox,
+        }
+
+    def _answered(self, call: dict[str, Any], reply: dict[str, Any], sent_at: float) -> bool:
+        """Take in a reply. Return whether the conversation goes on."""
+        if "epoch" not in reply:  # Redis does not know us, and applied nothing
+            if self._epoch is None:
+                self._refusal = ValueError(
+                    f"limiter {self.name!r} is in use with {wire.Limits.loads(reply['limits'])}, "
+                    f"but this process asks for {self._listener.limits}: use the same limits, "
+                    "another name, or overwrite=True"
+                )
+                self._changed.wake()
+                return False
+            self._unsure = True
+            return True
+        if self._logged:
+            logger.warning("limiter %r has Redis back", self.name)
+        self._acknowledged += len(call["ops"])
+        self._batch, self._failures, self._logged = None, 0, False
+        self._epoch, self.latest = reply["epoch"], reply
+        self._beat_at = sent_at + self._heartbeat
+        self._valid_until = sent_at + 0.9 * self._lease
+        self._unsure = self._unsure or "repeated" in reply
+        if self._heard >= self._owed:
+            self._owed, self._owed_by = reply["sent"], anyio.current_time() + _NEWS_GRACE
+        self._changed.wake()
+        self._hear(reply)
+        return not call["leave"]
+
+    async def _until_needed(self) -> None:
+        while not (self._outbox or self._unsure or self._closing):
+            now, due = anyio.current_time(), min(self._beat_at, self._wake_at)
+            if due <= now:
+                break
+            if self._heard < self._owed:
+                due = min(due, self._owed_by)
+                if due <= now:
+                    break
+            with anyio.CancelScope(deadline=due):
+                await self._bell.wait()
+        if self._heard < self._owed and self._owed_by <= anyio.current_time():
+            raise StoreUnavailable("news that it published did not arrive")
+
+    @protected
+    async def _listen(self, pubsub: Any) -> None:
+        while True:
+            message = await pubsub.get_message()
+            if message and (news := json.loads(message["data"]))["round"] == self._round:
+                self._heard += 1
+                self._hear(news)
+
+    def _hear(self, news: dict[str, Any]) -> None:
+        now = anyio.current_time()
+        if "wake" in news:
+            self._wake_at = min(self._wake_at, now + news["wake"])
+            self._bell.ring()
+        if now >= self._valid_until:  # a grant this old may since have gone to someone else
+            news["events"], self._unsure = [], True
+            self._bell.ring()
+        self._listener.hear(news)
+
+    @protected
+    async def _watch_lease(self) -> None:
+        while True:
+            while self._valid_until <= anyio.current_time():
+                await self._changed.wait(self._loop)
+            while anyio.current_time() < self._valid_until:
+                await anyio.sleep_until(self._valid_until)
+            self._unsure = True
+            self._bell.ring()
+            self._listener.lease_lost()

@@ -1,0 +1,307 @@
+"""Admission whose last word is Redis's.
+
+Each map's and queue's own cap and order are decided here, as ever. A ticket that passes them
+reserves its room and is then *asking*, until Redis grants it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from itertools import count
+from operator import attrgetter
+from typing import Any, Literal
+
+import anyio
+
+from .._admission import Admission
+from .._errors import RunpoolError
+from .._events import Board
+from .._keys import Keys
+from .._ticket import ASKING, GRANTED, WAITING, Gate, Share, Ticket
+from . import _wire as wire
+from ._link import Link
+from ._standby import Standby
+
+
+class LeaseLost(RunpoolError):
+    """The job was cancelled because its process could not renew its hold on the slot."""
+
+
+class _RemoteKeys(Keys):
+    """Redis keeps the keys' limits. Here a key is closed while Redis has parked a ticket of it,
+    so that a busy key's tickets do not use up the room of a map or queue."""
+
+    parked: dict[Gate, dict[Ticket, None]]
+
+    def join(self, key: Hashable) -> Gate:
+        gate = super().join(key)
+        gate.meters = None
+        return gate
+
+    def admits(self, ticket: Ticket, gate: Gate, now: float) -> bool:
+        ahead = self.parked.get(gate, ()) if ticket.share.cap < math.inf else ()
+        return not any(t.share is ticket.share and t.place < ticket.place for t in ahead)
+
+
+class RemoteAdmission(Admission):
+    revocable = True
+
+    def __init__(
+        self,
+        link: Link,
+        limits: wire.Limits,
+        on_outage: Literal["wait", "raise"] | Standby,
+        cancel_on_lease_lost: bool,
+    ) -> None:
+        self.limits = limits
+        super().__init__()
+        super().bind()
+        self.link = link
+        self.rates = limits.rate
+        self.keys = self._keys = _RemoteKeys(
+            limits.per_key, limits.per_key_rate, self.timers, self._enline
+        )
+        self._keys.parked = {}
+        self._on_outage = on_outage
+        self._standby = on_outage if isinstance(on_outage, Standby) else None
+        self._cancel_on_lease_lost = cancel_on_lease_lost
+        self._closed = self._limited = False
+        self._version = -1
+        self._weight = 0
+        # Each time that a ticket asks it gets a new token, so late news finds nothing.
+        self._count = count()
+        self._tokens: dict[Ticket, int] = {}  # asking, granted or running
+        self._tickets: dict[int, Ticket] = {}
+        self._asking: dict[Share, dict[Ticket, bool]] = {}  # and whether it has room reserved
+        self._refusals: dict[Ticket, Exception] = {}
+
+    @property
+    def cap(self) -> float:
+        return self.limits.concurrency
+
+    @property
+    def asking_count(self) -> int:
+        return len(self._tokens) - self.active
+
+    def bind(self) -> None:
+        if not self.loop.is_current():
+            raise RuntimeError(
+                "a RedisLimiter belongs to the event loop that connected it: connect again here"
+            )
+
+    def check(self, ticket: Ticket) -> None:
+        wire.key(ticket.key)
+        super().check(ticket)
+
+    def submit(self, ticket: Ticket, front: bool = False) -> None:
+        super().submit(ticket, front)
+        self._make_way(ticket)
+
+    def reprioritize(self, ticket: Ticket, rank: float) -> None:
+        super().reprioritize(ticket, rank)
+        self._make_way(ticket)
+
+    def _make_way(self, ticket: Ticket) -> None:
+        """Take back room from tickets that are asking, for one that comes before them."""
+        if ticket.state == WAITING and (behind := self._behind(ticket)):
+            for each in behind if ticket.seq < 0 else [max(behind, key=attrgetter("place"))]:
+                self._take_back(each)
+            self.dispatch()
+
+    def _behind(self, ticket: Ticket) -> list[Ticket]:
+        asking = self._asking.get(ticket.share, {})
+        return [t for t, reserved in asking.items() if reserved and t.place > ticket.place]
+
+    # Asking
+
+    def _grant(self, ticket: Ticket, now: float) -> None:
+        ticket.state = ASKING
+        ticket.share.used += ticket.share.size(ticket)
+        self._asking.setdefault(ticket.share, {})[ticket] = True
+        self._tokens[ticket] = token = next(self._count)
+        self._tickets[token] = ticket
+        if ticket.gate is not None:
+            self.keys.reopen(ticket.gate)
+        if self.link.trouble is None:
+            self.link.send("ask", wire.ticket(token, ticket, running=False))
+        else:
+            self._do_without(ticket)
+
+    def _dispatch(self, now: float) -> None:
+        super()._dispatch(now)
+        refusals, self._refusals = self._refusals, {}
+        if refusals := {t: error for t, error in refusals.items() if t.state == ASKING}:
+            self.drop(refusals)
+
+    def _unreserve(self, ticket: Ticket) -> None:
+        asking, share = self._asking[ticket.share], ticket.share
+        if asking[ticket]:
+            asking[ticket] = False
+            share.used -= share.size(ticket)
+            self.offer(share)
+
+    def _stop_asking(self, ticket: Ticket) -> None:
+        self._unreserve(ticket)
+        del self._asking[ticket.share][ticket]
+        if not self._asking[ticket.share]:
+            del self._asking[ticket.share]
+        if (gate := ticket.gate) is not None and ticket in self._keys.parked.get(gate, ()):
+            del self._keys.parked[gate][ticket]
+            if not self._keys.parked[gate]:
+                del self._keys.parked[gate]
+            self.keys.reopen(gate)
+
+    def _forget(self, ticket: Ticket, op: str) -> None:
+        token = self._tokens.pop(ticket)
+        del self._tickets[token]
+        if self._standby is not None:
+            self._standby.dismiss(ticket)
+        if self.link.trouble is None:  # else the next sync will say so
+            self.link.send(op, str(token))
+
+    def _unline(self, ticket: Ticket) -> None:
+        if ticket.state == ASKING:
+            self._stop_asking(ticket)
+            self._forget(ticket, "withdraw")
+        else:
+            super()._unline(ticket)
+
+    def _take_back(self, ticket: Ticket) -> None:
+        self._unline(ticket)
+        self._enline(ticket)
+
+    def _free(self, ticket: Ticket, now: float) -> None:
+        self._weight -= ticket.weight
+        self._forget(ticket, "withdraw" if ticket.state == GRANTED else "release")
+        super()._free(ticket, now)
+
+    def recall(self, share: Share | None = None) -> None:
+        super().recall(share)
+        if share is not None:
+            for ticket in list(self._asking.get(share, ())):
+                self._take_back(ticket)
+
+    def waiting(self, share: Share) -> list[Ticket]:
+        return [*self._asking.get(share, ()), *super().waiting(share)]
+
+    def fronts(self, share: Share) -> Iterator[Ticket]:
+        yield from self._asking.get(share, ())
+        yield from super().fronts(share)
+
+    def _slots_held(self) -> float:
+        return self._weight
+
+    def _room_held(self, share: Share) -> int:
+        asking = self._asking.get(share, {})
+        return share.used - sum(share.size(ticket) for ticket in asking if asking[ticket])
+
+    def _rate_limited(self, board: Board, now: float) -> bool:
+        return self._limited and board.pending > 0
+
+    def _correct(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
+        if self._standby is not None:
+            self._standby.correct(ticket, amounts)
+        if self.link.trouble is None:
+            self.link.send("correct", str(self._tokens[ticket]), wire.cost(amounts))
+
+    def pause(self, seconds: float, ticket: Ticket | None = None) -> None:
+        assert ticket is not None  # the limiter's own pause() asks Redis directly
+        if self._standby is None or not self._standby.pause(seconds, ticket):
+            self.link.send("pause", wire.key(ticket.key), seconds)
+            self.recall()
+
+    # What the link reports
+
+    def declare(self) -> list[dict[str, Any]]:
+        self._version = -1
+        if self._standby is not None:
+            self._standby.dismiss_waiting()
+        return [wire.ticket(token, t, t.state >= GRANTED) for t, token in self._tokens.items()]
+
+    def hear(self, news: dict[str, Any]) -> None:
+        self._limited = news.get("limited", False)
+        if "limits" in news and news["version"] >= self._version:
+            self._version = news["version"]
+            self._adopt(news["limits"])
+        for what, token in news["events"]:
+            ticket = self._tickets.get(int(token))
+            if ticket is None or ticket.state != ASKING:
+                continue
+            if what == "granted":
+                self._accept(ticket)
+            elif what == "parked":
+                self._park(ticket)
+            elif what == "refused":
+                self._refusals[ticket] = anyio.WouldBlock()
+            else:
+                unfit = ValueError("the job can never fit the limiter's new limits")
+                self._refusals[ticket] = self.unfit(ticket) or unfit
+        self.dispatch()
+
+    def _accept(self, ticket: Ticket) -> None:
+        share = ticket.share
+        self._unreserve(ticket)
+        # A ticket that was parked gave up its room, and has first claim to it.
+        while share.used + share.size(ticket) > share.cap:
+            if not (behind := self._behind(ticket)):
+                self._take_back(ticket)
+                return
+            self._take_back(max(behind, key=attrgetter("place")))
+        self._stop_asking(ticket)
+        self._weight += ticket.weight
+        super()._grant(ticket, self.clock.now())
+
+    def _park(self, ticket: Ticket) -> None:
+        assert ticket.gate is not None
+        self._unreserve(ticket)
+        self._keys.parked.setdefault(ticket.gate, {})[ticket] = None
+        ticket.share.nudge()
+
+    def _adopt(self, stored: str) -> None:
+        if stored != self.limits.text:
+            self.limits = limits = wire.Limits.loads(stored)
+            self.rates = limits.rate
+            self.keys.cap, self.keys.rates = limits.per_key, limits.per_key_rate
+            for gate in list(self.keys.gates.values()):
+                self.keys.reopen(gate)
+            self._lead(limits.concurrency)
+            self._drop_unfit()
+            self._review()
+
+    def outage(self) -> None:
+        for asking in self._asking.values():
+            for ticket in asking:
+                self._do_without(ticket)
+        self.dispatch()
+
+    def _do_without(self, ticket: Ticket) -> None:
+        if self._closed or self._on_outage == "raise":
+            self._refusals[ticket] = self.link.unavailable()
+        elif self._standby is not None:
+            self._standby.ask(ticket, self._standby_answered)
+        elif not ticket.patient:
+            self._refusals[ticket] = anyio.WouldBlock()
+
+    def _standby_answered(self, ticket: Ticket, error: Exception | None) -> None:
+        if error is None:
+            self._accept(ticket)
+        else:
+            self._refusals[ticket] = error
+        self.dispatch()
+
+    def lease_lost(self, why: str = "Redis could not be reached to renew its lease") -> None:
+        self.recall()
+        for ticket in self.holders if self._cancel_on_lease_lost else ():
+            capped = min(self.cap, math.inf if ticket.key is None else self.keys.cap) < math.inf
+            if capped and not (self._standby and self._standby.serves(ticket)):
+                ticket.interrupt(LeaseLost(f"the job lost its slot in {self.link.name!r}: {why}"))
+        self.dispatch()
+
+    def close(self) -> None:
+        self._closed = True
+        self.link.close()
+        if self._standby is not None:
+            self._standby.close()
+        self.lease_lost("the limiter's 'async with' block ended")
+        self.outage()

@@ -1,0 +1,131 @@
+"""How names, keys, limits and tickets are written for the script."""
+
+from __future__ import annotations
+
+import enum
+import json
+import math
+import struct
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+from urllib.parse import quote, unquote
+from uuid import UUID
+
+from .._rates import Bucket, Rate, RateList
+from .._ticket import Ticket
+
+LAYOUT = 1  # the version in every key's name
+
+
+def text(value: str) -> str:
+    """Plain ASCII without braces, colons or bars, and different for each `value`."""
+    return quote(value, safe="", errors="surrogatepass")
+
+
+def prefix(name: str) -> str:
+    return f"runpool:{LAYOUT}:{{{text(name)}}}:"
+
+
+def key(value: Hashable) -> str:
+    """The same in every process for keys that are equal. Empty for no key."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return "s." + text(str.__str__(value))
+    if isinstance(value, bytes):
+        return "b." + value.hex()
+    if isinstance(value, int | float):
+        return f"n.{int(value) if value % 1 == 0 else float(value)}"
+    if isinstance(value, tuple):
+        return f"({''.join(key(each) + ',' for each in value)})"
+    if isinstance(value, UUID):
+        return f"u.{value}"
+    if isinstance(value, enum.Enum):
+        return f"e.{text(type(value).__name__)}.{text(value.name)}"
+    raise TypeError(
+        "a key that is shared through Redis must be a string, bytes, a number, a UUID, an enum "
+        f"member or a tuple of those, got a {type(value).__name__}: pass str(...) of it"
+    )
+
+
+def cost(amounts: Mapping[str, float]) -> dict[str, float]:
+    return {text(unit): amount for unit, amount in amounts.items()}
+
+
+def ticket(token: int, job: Ticket, running: bool) -> dict[str, Any]:
+    # A double's bits, flipped so that their hex digits sort as the numbers do.
+    (bits,) = struct.unpack(">Q", struct.pack(">d", job.rank + 0.0))
+    rank = bits ^ (2**64 - 1 if bits >> 63 else 2**63)
+    fields = {
+        "token": str(token),
+        "rank": f"{rank:016x}",
+        "weight": job.weight,
+        "key": key(job.key),
+        "cost": job.cost and cost(job.cost),
+        "running": running,
+        "impatient": not job.patient,
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def described(rates: RateList) -> list[dict[str, Any]]:
+    """Each rate's fields, with an id that a changed rate of the same sort will have too."""
+    fields: list[dict[str, Any]] = []
+    for rate in rates:
+        values = {name: value for name, value in vars(rate).items() if value}
+        numbers = {name: float(value) for name, value in values.items() if type(value) is int}
+        fields.append(values | numbers | ({"unit": text(rate.unit)} if rate.unit else {}))
+    seen: Counter[str] = Counter()
+    for each in sorted(fields, key=lambda f: (f.get("per") or f["every"], str(sorted(f.items())))):
+        sort = f"{'rate' if 'per' in each else 'bucket'}.{each.get('unit', '')}"
+        each["id"] = f"{sort}.{seen[sort]}"
+        seen[sort] += 1
+    return fields
+
+
+@dataclass(frozen=True)
+class Limits:
+    concurrency: float
+    rate: RateList
+    per_key: float
+    per_key_rate: RateList
+
+    def __str__(self) -> str:
+        given = {name: getattr(self, name) for name in self.__match_args__}
+        return ", ".join(
+            f"{name}={list(value) if isinstance(value, tuple) else value}"
+            for name, value in given.items()
+            if name == "concurrency" or value not in ((), math.inf)
+        )
+
+    @cached_property
+    def text(self) -> str:
+        """One text for limits that mean the same, however they were spelt."""
+        caps = {"concurrency": self.concurrency, "per_key": self.per_key}
+        lists = {"rate": self.rate, "per_key_rate": self.per_key_rate}
+        return json.dumps(
+            {name: cap for name, cap in caps.items() if cap < math.inf}
+            | {name: sorted(described(each), key=itemgetter("id")) for name, each in lists.items()},
+            sort_keys=True,
+        )
+
+    @classmethod
+    def loads(cls, stored: str) -> Limits:
+        found = json.loads(stored)
+        return cls(
+            found.get("concurrency", math.inf),
+            tuple(map(_rate, found["rate"])),
+            found.get("per_key", math.inf),
+            tuple(map(_rate, found["per_key_rate"])),
+        )
+
+
+def _rate(fields: dict[str, Any]) -> Rate | Bucket:
+    del fields["id"]
+    if "unit" in fields:
+        fields["unit"] = unquote(fields["unit"], errors="surrogatepass")
+    return Rate(**fields) if "per" in fields else Bucket(**fields)

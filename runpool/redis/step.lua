@@ -1,0 +1,223 @@
+-- One call from one client: renew its lease, apply its batch, reap the dead, grant, and tell.
+--
+-- A client numbers its batches and has one in flight, so a repeated one is recognised and
+-- skipped. Whenever it is unsure, it adds `sync`: all the tickets that it has. That replaces
+-- what is recorded here, and begins a new `round`; news from earlier rounds is stale.
+
+local call = cjson.decode(ARGV[1])
+local me, sync = call.client, call.sync
+
+core = get("core") or {
+  epoch = me .. ":" .. call.seq,
+  version = 0, arrivals = 0, pending = 0, active = 0, used = 0, hold = 0, held = {},
+  limits = call.limits,
+}
+put("core", core)
+limits = cjson.decode(core.limits)
+
+local function drop_client(client)
+  for _, ticket in ipairs(tickets_of(client)) do
+    remove(ticket)
+  end
+  put("client:" .. client, false)
+  redis.call("ZREM", LEASES, client)
+end
+
+local function set_limits(text)
+  core.limits, core.version, limits = text, core.version + 1, cjson.decode(text)
+  write_meters()
+  meters = {}
+  for _, rate in ipairs(limits.rate) do
+    meter_of(rate, "") -- so that it expires by the new period
+  end
+  for _, key in ipairs(redis.call("ZRANGE", TIMERS, 0, -1)) do
+    reopen(key)
+  end
+  for _, client in ipairs(redis.call("ZRANGE", LEASES, 0, -1)) do
+    news_for(client)
+  end
+end
+
+local function mine(token)
+  return get("ticket:" .. me .. ":" .. token)
+end
+
+local impatient = {}
+local apply = {}
+
+function apply.ask(ticket)
+  if not mine(ticket.token) then
+    add(me, ticket)
+    if ticket.running then
+      grant(ticket)
+    end
+  end
+  if ticket.impatient then
+    table.insert(impatient, ticket.token)
+  end
+end
+
+function apply.release(token)
+  if mine(token) then
+    remove(mine(token))
+  end
+end
+
+function apply.withdraw(token)
+  if mine(token) and mine(token).marks then
+    correct(mine(token), nil)
+  end
+  apply.release(token)
+end
+
+function apply.correct(token, cost)
+  if mine(token) and mine(token).marks then
+    correct(mine(token), cost)
+  end
+end
+
+function apply.pause(key, seconds)
+  set_pause(key, math.max(paused_until(key), math.min(now + seconds, NEVER)))
+end
+
+function apply.look() end
+
+function apply.resume()
+  set_pause("", 0)
+end
+
+function apply.refill(id, amount)
+  for _, rate in ipairs(limits.rate) do
+    if rate.id == id then
+      bucket_take(meter_of(rate, ""), -amount)
+    end
+  end
+end
+
+-- Compare and set, since the limits are one text that only a client can write.
+function apply.limits(before, after)
+  if core.limits == before then
+    set_limits(after)
+  end
+end
+
+local function synchronise()
+  local declared = {}
+  for _, ticket in ipairs(sync) do
+    declared[ticket.token] = ticket
+  end
+  for _, ticket in ipairs(tickets_of(me)) do
+    if not declared[ticket.token] then
+      remove(ticket)
+    elseif ticket.marks then
+      tell(ticket, "granted")
+    elseif declared[ticket.token].running then
+      grant(ticket)
+    elseif ticket.parked then
+      tell(ticket, "parked")
+    end
+  end
+  for _, ticket in ipairs(sync) do
+    apply.ask(ticket)
+  end
+end
+
+-- Returns the caller's record, or nil if it must sync first or may not join.
+local function serve()
+  local client = get("client:" .. me)
+  local lost = call.epoch and (call.epoch ~= core.epoch or client and client.seq < call.seq - 1)
+  if lost and core.hold + call.heartbeat < now then
+    core.hold = now + call.heartbeat * 1.1 -- time for the others to say what they hold
+  end
+  if not sync and (lost or not client) then
+    return nil
+  end
+  if not call.epoch and not client and core.limits ~= call.limits then
+    if not call.overwrite and redis.call("ZCARD", LEASES) > 0 then
+      return nil
+    end
+    set_limits(call.limits)
+  end
+  client = put("client:" .. me, client or { seq = 0, round = 0 })
+  redis.call("ZADD", LEASES, now + call.lease, me)
+  local fresh = call.seq > client.seq
+  if fresh then
+    client.seq = call.seq
+    for _, op in ipairs(call.ops) do
+      apply[op[1]](op[2], op[3])
+    end
+  end
+  if call.round > client.round then
+    client.round, client.sent, client.version = call.round, 0, nil
+    synchronise()
+  elseif not fresh then
+    news_for(me).repeated = true -- the news in the first reply is gone
+  end
+  return client
+end
+
+for _, dead in ipairs(redis.call("ZRANGEBYSCORE", LEASES, 0, now)) do
+  drop_client(dead)
+end
+
+local caller = serve()
+if caller and call.leave then
+  drop_client(me)
+end
+
+local wake, waiter, limited = dispatch()
+local refused = false
+for _, token in ipairs(impatient) do
+  if mine(token) and not mine(token).marks then
+    tell(mine(token), "refused")
+    remove(mine(token))
+    refused = true
+  end
+end
+if refused then
+  wake, waiter, limited = dispatch()
+end
+
+-- Nobody polls: the one client whose ticket is due next is told when to call.
+local alarm = waiter and wake < NEVER and string.format("%s:%.6f", waiter.client, wake) or nil
+if alarm and (alarm ~= core.alarm or waiter.client == me) then
+  news_for(waiter.client).wake = math.max(wake - now, 0)
+end
+core.alarm = alarm
+
+local reply = news_for(me)
+for id, message in pairs(news) do
+  local client = get("client:" .. id)
+  if client then
+    message.round, message.limited = client.round, limited
+    if client.version ~= core.version then
+      client.version, message.version, message.limits = core.version, core.version, core.limits
+    end
+    if id ~= me then
+      client.sent = client.sent + 1
+      redis.call("PUBLISH", PREFIX .. "news:" .. id, cjson.encode(message))
+    end
+    put("client:" .. id, client)
+  end
+end
+
+if caller then
+  reply.epoch, reply.sent = core.epoch, caller.sent
+  reply.active, reply.pending, reply.used = core.active, core.pending, core.used
+  reply.paused = paused_until("") > now
+else
+  reply.limits = core.limits
+end
+
+write_meters()
+local last_lease = redis.call("ZRANGE", LEASES, -1, -1, "WITHSCORES")[2]
+if last_lease or core.hold > now then
+  write_records()
+  local expiry = millis(math.max(tonumber(last_lease) or 0, core.hold) + call.lease)
+  for _, key in ipairs(KEYS) do
+    redis.call("PEXPIREAT", key, expiry)
+  end
+else
+  redis.call("UNLINK", unpack(KEYS))
+end
+return cjson.encode(reply)

@@ -1,0 +1,319 @@
+"""RedisLimiter while Redis is healthy."""
+
+import enum
+import itertools
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import ExitStack
+from datetime import timedelta
+
+import anyio
+import pytest
+from helpers import Probe, echo, idle
+from loops import run
+from redis_helpers import Worker, connect, counts, is_free, until
+from sweep import WAYS, cancel_after
+
+from runpool import Bucket, Limiter, Queue, Rate, RetryAfter, RunpoolError, for_each
+from runpool.redis import LeaseLost, RedisLimiter, StoreUnavailable
+
+
+def test_cap_and_rate_hold_across_processes_whose_clocks_disagree(redis):
+    options = {"concurrency": 3, "rate": [20, 0.5], "jobs": 25, "seconds": 0.02}
+    with ExitStack() as stack:
+        workers = [
+            stack.enter_context(Worker(redis, backend, skew=skew, **options))
+            for backend, skew in [("asyncio", 3600), ("trio", -3600), ("asyncio", 0), ("trio", 7)]
+        ]
+        timeline = sorted(event for worker in workers for event in worker.timeline())
+    assert max(itertools.accumulate(1 if what == "start" else -1 for _, what in timeline)) == 3
+    starts = [time for time, what in timeline if what == "start"]
+    assert len(starts) == 100
+    # A rate counts grants, and a start follows its grant by a little.
+    assert min(late - early for early, late in zip(starts, starts[20:], strict=False)) > 0.4
+
+
+async def test_priority_then_arrival_is_global(two_backends, redis):
+    with ExitStack() as stack:
+        async with connect(redis, concurrency=1) as limit, limit:
+            workers = []
+            for priority in (0, 0, 5, -1, 0):
+                worker = Worker(redis, concurrency=1, seconds=0, priority=priority)
+                workers.append(stack.enter_context(worker))
+                await counts(limit, 1, len(workers))
+        starts = [worker.timeline()[0] for worker in workers]
+    assert sorted(range(5), key=starts.__getitem__) == [2, 0, 1, 4, 3]
+
+
+async def test_nothing_is_sent_while_idle_or_waiting(real_clock, redis):
+    limits = {"concurrency": 1, "rate": Rate(2, per=60), "per_key": 1}
+    async with connect(redis, **limits) as a, connect(redis, **limits) as b:
+        async with anyio.create_task_group() as group:
+            for limit in (a, b, a, b):
+                group.start_soon(limit(anyio.sleep_forever, key="k"))
+            await counts(a, 1, 3)
+            redis.cli("CONFIG", "RESETSTAT")
+            await anyio.sleep(0.5)
+            assert set(redis.command_stats()) == {"config|resetstat"}
+            group.cancel_scope.cancel()
+
+
+async def test_a_long_job_keeps_its_slot(two_backends, redis):
+    async with connect(redis, concurrency=1, lease=0.9) as a, connect(redis, concurrency=1) as b:
+        async with a:
+            for _ in range(5):
+                await anyio.sleep(0.5)
+                assert not await is_free(b)
+
+
+@pytest.mark.parametrize("role", ["holder", "waiter"])
+async def test_a_killed_process_is_gone_within_a_lease_and_a_heartbeat(two_backends, redis, role):
+    async with connect(redis, concurrency=1, lease=1.2) as limit:
+        if role == "waiter":
+            await limit.pause()
+        with Worker(redis, concurrency=1, lease=1.2, seconds=99) as worker:
+            await counts(limit, role == "holder", role == "waiter")
+            worker.process.kill()
+            await limit.resume()
+            with anyio.fail_after(1.2 + 0.2 + 0.6):
+                await limit.run(echo)
+        await counts(limit, 0, 0)
+
+
+async def test_a_stopped_holder_loses_its_slot_and_learns_of_it_on_waking(two_backends, redis):
+    async with connect(redis, concurrency=1, lease=1) as limit:
+        with Worker(redis, two_backends, concurrency=1, lease=1, seconds=99) as worker:
+            await worker.says("start")
+            worker.process.send_signal(signal.SIGSTOP)
+            async with limit:
+                worker.process.send_signal(signal.SIGCONT)
+                await worker.says("lost")
+                await counts(limit, 1, 0)
+
+
+async def test_a_stopped_waiter_does_not_act_on_a_stale_grant(two_backends, redis):
+    async with connect(redis, concurrency=1, lease=1) as limit:
+        await limit.pause()
+        with Worker(redis, two_backends, concurrency=1, lease=1, seconds=0) as worker:
+            await counts(limit, 0, 1)
+            worker.process.send_signal(signal.SIGSTOP)
+            await limit.resume()
+            async with limit:
+                worker.process.send_signal(signal.SIGCONT)
+                await counts(limit, 1, 1)
+                released = time.monotonic()
+            assert float((await worker.says("start"))[1]) > released
+
+
+@pytest.mark.parametrize(("backend", "way"), [each for each in WAYS if "twice" in each.id])
+@pytest.mark.parametrize("from_connecting", [False, True])
+def test_cancellation_at_any_step_leaks_nothing(redis, backend, way, from_connecting):
+    limits = {"concurrency": 2, "per_key": 1, "lease": 600}
+
+    async def jobs(limit):
+        await limit.run(echo, key="k")
+        async with limit:
+            await anyio.lowlevel.checkpoint()
+        await for_each(echo, "aab", limiter=limit, key=str)
+
+    async def whole():
+        async with connect(redis, **limits) as limit:
+            await jobs(limit)
+
+    async def main():
+        async with connect(redis, **limits) as limit:
+            for steps in itertools.count(step=5 if from_connecting else 1):
+                scenario = whole if from_connecting else lambda: jobs(limit)
+                finished = await cancel_after(steps, way, scenario, pause=0.001)
+                stats = await limit.statistics()
+                assert (stats.active, stats.pending, idle(limit)) == (0, 0, True)
+                if finished:
+                    return steps
+
+    assert run(backend, main, jumping=False) > 5
+    assert redis.cli("DBSIZE") == "0"
+
+
+async def test_leaving_the_block_gives_everything_back_at_once(real_clock, redis):
+    errors = []
+
+    async def outlives(limit):
+        try:
+            await limit.run(anyio.sleep_forever)
+        except RunpoolError as error:
+            errors.append(type(error))
+
+    async with connect(redis, concurrency=1) as other, anyio.create_task_group() as group:
+        with pytest.raises(KeyError):
+            async with connect(redis, concurrency=1) as limit:
+                for _ in range(2):
+                    group.start_soon(outlives, limit)
+                await counts(limit, 1, 1)
+                await anyio.sleep(0.01)
+                raise KeyError
+        assert await is_free(other)
+    assert set(errors) == {LeaseLost, StoreUnavailable}
+    for attempt in (limit.statistics, lambda: limit.run(echo)):
+        with pytest.raises(StoreUnavailable, match="block has ended"):
+            await attempt()
+
+
+async def test_different_limits_are_refused_unless_overwritten(real_clock, redis):
+    rates = [Rate(5, per=60), Bucket(9, unit="tokens")]
+    async with connect(redis, concurrency=2, rate=rates) as first:
+        respelt = [Bucket(9.0, unit="tokens"), Rate(5.0, per=timedelta(minutes=1))]
+        async with connect(redis, concurrency=2.0, rate=respelt, lease=5):
+            pass
+        with pytest.raises(
+            ValueError, match=r"concurrency=2, rate=.*Rate.* asks for concurrency=3"
+        ):
+            async with connect(redis, concurrency=3):
+                pass
+        async with connect(redis, concurrency=3, overwrite=True):
+            await until(lambda: echo(first.concurrency == 3))
+        assert (first.rate, "concurrency=3" in repr(first)) == (None, True)
+    async with connect(redis, concurrency=4) as later:
+        assert later.concurrency == 4
+
+
+async def test_changes_at_the_same_moment_both_hold(real_clock, redis):
+    async with connect(redis) as a, connect(redis) as b:
+        async with anyio.create_task_group() as group:
+            group.start_soon(a.set_concurrency, 7)
+            group.start_soon(b.set_rate, Rate(3))
+        await a.statistics()
+        assert (a.concurrency, a.rate) == (7, Rate(3))
+
+
+async def test_pauses_and_spent_rates_reach_and_outlive_other_processes(real_clock, redis):
+    limits = {"rate": Rate(3, per=60)}
+    async with connect(redis, **limits) as limit:
+        with pytest.raises(RetryAfter):
+            async with limit.slot(key="slow"):
+                raise RetryAfter(60)
+    async with connect(redis, **limits) as limit:
+        assert [await is_free(limit, key=key) for key in ("slow", "b", "c", "d")] == [0, 1, 1, 0]
+
+
+async def test_keys_are_versioned_share_one_tag_and_expire(two_backends, redis):
+    rates = [Rate(5, per=0.3), Rate(5, per=0.3, from_finish=True), Bucket(5, refill=5, every=0.3)]
+    with Worker(redis, seconds=99, lease=0.5, concurrency=1, jobs=2, per_key=1) as worker:
+        await worker.says("start")
+    limits = {"rate": [*rates, Bucket(9)], "per_key_rate": rates}
+    async with connect(redis, name="other", **limits) as limit:
+        await for_each(echo, range(4), limiter=limit, key=str)
+        await limit.pause(0.3)
+        keys = redis.cli("KEYS", "*").split()
+    assert len(keys) > 12
+    assert all(key.startswith(("runpool:1:{t}:", "runpool:1:{other}:")) for key in keys)
+    await until(lambda: echo(redis.cli("DBSIZE") == "1"), 5)
+    budget = redis.cli("KEYS", "*")
+    assert ("bucket" in budget, redis.cli("TTL", budget)) == (True, "-1")
+
+
+async def test_a_scripts_work_does_not_grow_with_a_rate_or_a_cost(two_backends, redis):
+    async def commands(size):
+        async with connect(redis, name=str(size), rate=Rate(size, per=60, unit="t")) as limit:
+            await for_each(echo, range(size // 2), limiter=limit, cost={"t": 1}, concurrency=200)
+            await limit.statistics()
+            redis.cli("CONFIG", "RESETSTAT")
+            assert not await is_free(limit, cost={"t": size})
+            assert await is_free(limit, cost={"t": size // 2})
+            await limit.statistics()
+            return redis.command_stats()["hget"]["calls"]
+
+    assert await commands(6000) <= await commands(600) + 20
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+async def test_names_keys_and_units_stay_text_and_never_collide(two_backends, redis):
+    texts = [
+        "a",
+        "{a}",
+        "a}",
+        "a:b",
+        "a%3Ab",
+        "a|",
+        "a b",
+        "A",
+        "é",
+        "e\u0301",
+        "日本",
+        "\0",
+        "\ud800",
+    ]
+    others = ["", "1", 1, 1.5, b"a", ("a", "b"), ("a,s.b",), (("a",), "b"), (), (None,)]
+    keys = [*texts, *others, uuid.UUID(int=1), Colour.RED]
+    limits = {"per_key_rate": Rate(1, per=60, unit="{ü}: x")}
+    cost = {"{ü}: x": 1}
+    async with connect(redis, **limits) as a, connect(redis, **limits) as b:
+        assert all([await is_free(a, key=key, cost=cost) for key in keys])
+        assert not any([await is_free(b, key=key, cost=cost) for key in [*keys, 1.0, True]])
+        with pytest.raises(TypeError, match="shared through Redis"):
+            await a.run(echo, key=object(), cost=cost)
+    for expected in (True, False):
+        for name in texts:
+            async with connect(redis, name=name, rate=Bucket(1)) as limit:
+                assert await is_free(limit) == expected
+
+
+async def test_a_long_queue_sends_redis_only_what_it_has_room_for(real_clock, redis):
+    async with connect(redis, concurrency=2) as a, connect(redis, concurrency=2) as b:
+        async with Queue(3, limiter=a) as queue:
+            for _ in range(500):
+                queue.add(Probe(0.2))
+            await counts(b, 2, 1)
+            assert (await a.statistics()).pending == queue.clear() == 498
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"name": ""}, "name must be"),
+        ({"name": 5}, "name must be"),
+        ({"lease": 0}, "lease must be"),
+        ({"concurrency": 0}, "concurrency must be"),
+        ({"on_outage": "ignore"}, "on_outage"),
+        ({"on_lease_lost": Limiter()}, "on_lease_lost must be"),
+        ({"url": 6379}, "url must be"),
+        *[
+            ({"url": url}, "url must look like")
+            for url in (
+                "localhost:6379",
+                "redis://",
+                "redis://u:hunter/2@h",
+                "redis://u:1#hunter@h",
+            )
+        ],
+    ],
+)
+async def test_bad_input(two_backends, options, message):
+    with pytest.raises((TypeError, ValueError), match=message) as caught:
+        async with RedisLimiter.connect(**{"url": "unix:///nowhere", "name": "t"} | options):
+            pass
+    assert "hunter" not in str(caught.value)
+
+
+def test_it_is_made_by_connect_and_its_errors_pickle():
+    with pytest.raises(TypeError, match=r"RedisLimiter\.connect"):
+        RedisLimiter("redis://", name="t")
+    for error in (LeaseLost("why"), StoreUnavailable("why")):
+        assert pickle.loads(pickle.dumps(error)).args == ("why",)
+
+
+def test_coredis_is_optional():
+    code = (
+        "import sys, runpool\n"
+        "assert not {'coredis', 'tqdm', 'trio'} & set(sys.modules)\n"
+        "sys.modules['coredis'] = None\n"
+        "import runpool.redis"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "ImportError: runpool.redis needs coredis: install" in result.stderr

@@ -1,0 +1,242 @@
+"""RedisLimiter while the server or the network fails."""
+
+import json
+import time
+
+import anyio
+import pytest
+from helpers import Probe, echo, idle
+from redis_helpers import Worker, connect, counts, is_free, proxy_to, until
+from redis_servers import Server
+
+from runpool import Bucket, Limiter, Rate, Retry, RetryAfter, current_job, for_each, map_settled
+from runpool.redis import LeaseLost, StoreUnavailable
+
+FAILURES = pytest.mark.parametrize(
+    ("fail", "recover"), [(Server.kill, Server.start), (Server.freeze, Server.thaw)]
+)
+
+
+def log(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "runpool"]
+
+
+@pytest.mark.parametrize("op", [b'"ask"', b'"release"', b'"refill"'])
+async def test_a_lost_reply_is_harmless(two_backends, redis, op, caplog):
+    async with proxy_to(redis) as proxy, connect(proxy, concurrency=1, rate=Bucket(3)) as limit:
+        proxy.cut_after = op
+        await for_each(echo, range(3), limiter=limit)
+        await limit.refill(1)
+        assert [await is_free(limit) for _ in range(2)] == [True, False]
+        await counts(limit, 0, 0)
+    assert (proxy.cut_after, log(caplog)) == (None, [])
+
+
+async def test_a_repeated_command_is_harmless(two_backends, redis):
+    import coredis
+
+    class Repeats(coredis.Redis):
+        def register_script(self, text):
+            script = super().register_script(text)
+
+            async def twice(keys, args):
+                calls.append(args)
+                if len(calls) % 3 == 2 and not json.loads(args[0])["leave"]:
+                    await script(keys, args)
+                    await script(keys, calls[len(calls) // 2])  # and a long-delayed one
+                return await script(keys, args)
+
+            return twice
+
+    calls = []
+    async with connect(lambda: Repeats("127.0.0.1", redis.port), rate=Bucket(5)) as limit:
+        await for_each(echo, range(5), limiter=limit, concurrency=2)
+    async with connect(redis, rate=Bucket(5)) as limit:
+        await limit.refill(1)
+        assert [await is_free(limit) for _ in range(2)] == [True, False]
+
+
+async def test_a_grant_whose_news_is_lost_still_arrives(two_backends, redis):
+    options = {"concurrency": 1, "lease": 3}
+    async with proxy_to(redis) as proxy, connect(proxy, **options) as waiter:
+        async with connect(redis, **options) as holder, anyio.create_task_group() as group:
+            async with holder:
+                group.start_soon(waiter.run, echo)
+                await counts(holder, 1, 1)
+                proxy.swallow = b"granted"
+    assert proxy.swallow is None
+
+
+async def test_a_hundred_drops_in_a_row(two_backends, redis):
+    probe = Probe(0.001)
+    async with proxy_to(redis) as proxy, connect(proxy, concurrency=2) as limit:
+        async with limit, anyio.create_task_group() as group:
+            group.start_soon(lambda: for_each(probe, iter(int, 1), limiter=limit, concurrency=3))
+            for _ in range(100):
+                done = len(probe.starts)
+                proxy.drop()
+                await until(lambda done=done: echo(len(probe.starts) > done + 1))
+            group.cancel_scope.cancel()
+        await counts(limit, 0, 0)
+        assert len(redis.cli("CLIENT", "LIST").splitlines()) <= 4
+    assert probe.peak == 1
+
+
+@FAILURES
+async def test_new_jobs_wait_out_an_outage(two_backends, redis, caplog, fail, recover):
+    probe = Probe(0)
+    async with connect(redis, concurrency=2, lease=2) as limit, anyio.create_task_group() as group:
+        fail(redis)
+        group.start_soon(lambda: for_each(probe, range(5), limiter=limit))
+        await until(lambda: echo(log(caplog)))
+        assert not await is_free(limit)
+        with pytest.raises(StoreUnavailable):
+            await limit.statistics()
+        await anyio.sleep(0.3)
+        assert probe.starts == []
+        recover(redis)
+    assert probe.items == list(range(5))
+    assert ["has lost" in line for line in log(caplog)] == [True, False]
+
+
+@FAILURES
+async def test_or_they_raise(two_backends, redis, fail, recover):
+    async with connect(redis, lease=2, on_outage="raise") as limit:
+        fail(redis)
+        for _ in range(2):
+            results = await map_settled(echo, range(40), limiter=limit)
+            assert {type(each.error) for each in results} == {StoreUnavailable}
+        recover(redis)
+        await counts(limit, 0, 0)
+        assert await limit.run(echo, 1) == 1
+
+
+@FAILURES
+async def test_or_they_use_a_local_limiter_meanwhile(two_backends, redis, fail, recover):
+    local, probe = Limiter(2, rate=Rate(99, unit="tokens")), Probe(0.02)
+    rates = [Rate(99, unit="tokens"), Rate(99, unit="calls")]
+    cost = {"tokens": 1, "calls": 1}
+
+    async def job(item):
+        await probe(item)
+        current_job().correct_cost(tokens=2, calls=2)
+        if item == 0 and current_job().attempt == 1:
+            raise RetryAfter(0.05)
+
+    async with connect(redis, concurrency=5, rate=rates, lease=2, on_outage=local) as limit:
+        fail(redis)
+        await for_each(job, range(8), limiter=limit, cost=cost, retry=Retry())
+        assert (probe.peak, len(probe.starts)) == (2, 9)
+        async with limit.slot(cost=cost):
+            recover(redis)
+            await counts(limit, 1, 0)
+            await for_each(probe, range(8), limiter=limit, cost=cost)
+    assert (probe.peak, idle(local)) == (4, True)
+
+
+async def test_a_short_outage_harms_no_job(two_backends, redis, caplog):
+    async with connect(redis, concurrency=1, lease=6) as limit, limit:
+        redis.freeze()
+        await anyio.sleep(2)
+        redis.thaw()
+        await counts(limit, 1, 0)
+
+
+@pytest.mark.parametrize("way", ["run", "block", "map"])
+async def test_a_cut_off_holder_is_cancelled_before_its_slot_is_given_away(
+    two_backends, redis, way
+):
+    times = {}
+
+    async def job(_=None):
+        proxy.blocked = True
+        proxy.drop()
+        group.start_soon(other.run, lambda: echo(times.setdefault("next", time.monotonic())))
+        try:
+            await anyio.sleep_forever()
+        finally:
+            times["cancelled"] = time.monotonic()
+
+    async with proxy_to(redis) as proxy, connect(proxy, concurrency=1, lease=1.5) as limit:
+        async with connect(redis, concurrency=1, lease=0.6) as other:
+            async with anyio.create_task_group() as group:
+                with pytest.raises(LeaseLost):
+                    if way == "block":
+                        async with limit:
+                            await job()
+                    await (limit.run(job) if way == "run" else for_each(job, [0], limiter=limit))
+        assert times["cancelled"] < times["next"]
+        proxy.blocked = False
+        await limit.run(echo)
+
+
+@pytest.mark.parametrize(
+    "options", [{"concurrency": 1, "on_lease_lost": "continue"}, {"rate": Rate(9), "per_key": 1}]
+)
+async def test_jobs_that_may_continue_or_hold_no_capped_slot_go_on(two_backends, redis, options):
+    async with connect(redis, lease=0.6, **options) as limit, limit:
+        redis.freeze()
+        await anyio.sleep(0.8)
+        redis.thaw()
+        await anyio.sleep(1)
+        await counts(limit, 1, 0)
+
+
+def restart(server):
+    server.kill()
+    server.start()
+
+
+def restart_with_data(server):
+    server.cli("SAVE")
+    restart(server)
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [restart, restart_with_data, lambda s: s.cli("FLUSHALL"), lambda s: s.cli("SCRIPT", "FLUSH")],
+    ids=["restart", "restart with data", "flushall", "script flush"],
+)
+async def test_the_cap_holds_through_a_loss_of_state(two_backends, redis, mishap):
+    async with connect(redis, concurrency=1, lease=6) as limit:
+        with Worker(redis, concurrency=1, lease=6, seconds=2.5) as holder:
+            await holder.says("start")
+            async with anyio.create_task_group() as group:
+                group.start_soon(limit.run, lambda: echo(starts.append(time.monotonic())))
+                starts = []
+                await counts(limit, 1, 1)
+                mishap(redis)
+                group.start_soon(limit.run, echo)  # this process notices first
+            assert float((await holder.says("end"))[1]) < starts[0]
+            assert holder.process.stdout.read() == ""
+
+
+async def test_a_restart_from_an_old_snapshot_forgets_no_holder(two_backends, redis):
+    options = {"concurrency": 1, "lease": 3}
+    async with connect(redis, **options) as a, connect(redis, **options) as b:
+        async with a:
+            redis.cli("SAVE")
+        await counts(a, 0, 0)
+        async with anyio.create_task_group() as group, b:
+            await counts(a, 1, 0)
+            restart(redis)
+            group.start_soon(a.run, probe := Probe(0))
+            await anyio.sleep(1.2)
+            assert probe.starts == []
+        assert len(probe.starts) == 1
+
+
+@pytest.mark.parametrize("fail", [Server.kill, Server.freeze])
+async def test_connecting_to_a_dead_server_fails_whatever_on_outage_says(two_backends, redis, fail):
+    fail(redis)
+    with pytest.raises(StoreUnavailable, match="cannot use Redis"), anyio.fail_after(8):
+        async with connect(redis, on_outage=Limiter()):
+            pass
+
+
+@pytest.mark.parametrize("fail", [Server.kill, Server.freeze])
+async def test_leaving_the_block_does_not_hang_without_redis(two_backends, redis, fail):
+    async with connect(redis, lease=2) as limit:
+        await limit.run(fail := (lambda fail=fail: echo(fail(redis))))
+        began = anyio.current_time()
+    assert anyio.current_time() - began < 5
