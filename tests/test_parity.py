@@ -213,7 +213,7 @@ class TestTaskQueueLib:
 
     async def test_unshift_n_and_clear_queue(self, clock):
         async with Queue(paused=True) as queue:
-            jobs = [queue.add(echo, priority=item == 4 and 1 or 0) for item in range(5)]
+            jobs = [queue.add(echo, priority=(item == 4 and 1) or 0) for item in range(5)]
             assert (queue.clear(0), queue.clear(3), queue.jobs()) == (0, 3, jobs[2:4])
             assert queue.clear() == 2
 
