@@ -5,228 +5,37 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
-from contextvars import copy_context
 from types import TracebackType
 from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, overload
 
-import anyio
-
 from . import _checks as checks
-from . import _deadlock as deadlock
 from ._admission import Admission
+from ._callers import Callers, Slot
 from ._checks import Seconds
 from ._errors import JobCancelled
-from ._events import Event, RunningJob, Statistics
+from ._events import Event, Statistics
 from ._job import (
-    PLAIN,
     Cost,
     Key,
     Options,
     Priority,
-    Source,
     Weight,
-    Work,
     options_of,
-    reraise,
-    running,
-    without_cancellation,
 )
-from ._loops import Bell, overdue, protected
+from ._loops import protected
 from ._rates import Rates, bucket_for, rate_list
 from ._retry import Retry
 from ._slots import Slots, Tokens, is_tokens
-from ._ticket import ASKING, CANCELLED, FAILED, GRANTED, OUT, RUNNING
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
 _WRAPPED_BY = "_runpool_limiters"
-_BARE = object()  # stands for the function of an `async with limit` block
 
 
 class Decorator(Protocol):
     def __call__(self, fn: Callable[P, Awaitable[R]], /) -> Callable[P, Coroutine[Any, Any, R]]: ...
-
-
-class Call(Work):
-    """A job whose caller waits for the grant itself."""
-
-    __slots__ = ("bell", "patient")
-
-    share: Callers
-    bell: Bell
-    patient: bool
-
-    @property
-    def asleep(self) -> bool:
-        return self.state < GRANTED
-
-    async def admitted(self) -> None:
-        """Wait for the grant and begin. If this raises, the job is over and holds nothing."""
-        admission = self.share.admission
-        loop = admission.loop
-        task = loop.task()
-        try:
-            if self.state == GRANTED:
-                await loop.checkpoint()
-            elif task in loop.held and self.patient:
-                ends = functools.partial(admission.ends, self)
-                deadlock.watch(loop, task, ends, lambda error: admission.drop({self: error}))
-            while self.state < GRANTED:
-                if self.patient or self.state == ASKING:
-                    await admission.wait(self)
-                else:
-                    admission.drop({self: anyio.WouldBlock()})
-            await loop.checkpoint_if_cancelled()
-        except BaseException:
-            if self.state <= GRANTED:
-                admission.withdraw(self)
-                self.end(CANCELLED, None)
-                admission.publish()
-            raise
-        finally:
-            if loop.waits:
-                loop.waits.pop(task, None)
-        if self.state != GRANTED:
-            reraise(self.take_error())
-        self.task = task
-        loop.held.setdefault(task, []).append(self)
-        admission.begin(self)
-
-    def let_go(self) -> None:
-        held = self.share.admission.loop.held
-        mine = held[self.task]
-        if len(mine) == 1:
-            del held[self.task]
-        else:
-            mine.remove(self)
-
-    def take_error(self) -> BaseException | None:
-        error, self.error = self.error, None
-        return error
-
-
-class Callers(Source):
-    """The share of everyone who calls a limiter directly."""
-
-    def __init__(self, admission: Admission) -> None:
-        super().__init__(admission)
-        admission.shares[self] = None
-
-    def call(self, options: Options, fn: Any, args: tuple[Any, ...]) -> Call:
-        admission = self.admission
-        admission.bind()
-        outer = running.get(None)
-        job = Call(self, options, fn, args, None, outer and outer[1])
-        job.bell, job.patient = admission.loop.bell(), True
-        return job
-
-    def granted(self, ticket: Call) -> None:
-        ticket.bell.ring()
-
-    def dropped(self, ticket: Any, error: Exception) -> None:
-        if isinstance(error, anyio.WouldBlock):  # it never became a job
-            ticket.error = error
-        else:
-            super().dropped(ticket, error)
-        ticket.bell.ring()
-
-    def sleeper(self) -> Any:
-        return next(reversed(self.delayed), None) or next(self.admission.fronts(self), None)
-
-    @protected
-    async def run(
-        self, options: Options, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
-    ) -> Any:
-        job = self.call(options, functools.partial(fn, **kwargs) if kwargs else fn, args)
-        job.context = copy_context()
-        admission, loop = self.admission, self.admission.loop
-        job.submit(kwargs=kwargs)
-        while job.state < OUT:
-            await job.admitted()
-            requests = loop.cancel_requests()
-            try:
-                if admission.revocable:
-                    await _run_revocably(job)
-                else:
-                    await job.run()
-            except BaseException as error:
-                job.let_go()
-                # Unlike a scope's, these are delivered once: a retry would swallow them.
-                once = isinstance(error, GeneratorExit) or loop.cancel_requests() > requests
-                job.fail(error, stopping=once or overdue(), last=once)
-            else:
-                job.let_go()
-                job.succeed()
-            admission.publish()
-        reraise(job.take_error())
-        return job.value
-
-
-async def _run_revocably(job: Call) -> None:
-    with anyio.CancelScope() as job.scope:
-        await job.run()
-        return
-    reraise(job.error)
-
-
-class Slot:
-    """What `Limiter.slot()` returns: an async context manager, for one use at a time."""
-
-    __slots__ = ("_callers", "_job", "_options", "_wait")
-
-    def __init__(self, callers: Callers, options: Options, wait: bool) -> None:
-        self._callers, self._options, self._wait = callers, options, wait
-        self._job: Call | None = None
-
-    @protected
-    async def __aenter__(self) -> RunningJob:
-        if self._job is not None and self._job.state < OUT:
-            raise RuntimeError("this slot is already in use: call limit.slot() for each block")
-        self._job = job = self._callers.call(self._options, None, ())
-        job.patient = self._wait
-        job.submit()
-        await enter(job)
-        return job.view(job.index)
-
-    @protected
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        assert self._job is not None
-        leave(self._job, error)
-
-
-async def enter(job: Call) -> None:
-    """Wait for the slot of a block, whose job has been submitted."""
-    admission = job.share.admission
-    await job.admitted()
-    if job.use is not None:
-        admission.stamp(job)
-    if admission.revocable:
-        job.scope = anyio.CancelScope().__enter__()
-
-
-def leave(job: Call, error: BaseException | None) -> None:
-    admission = job.share.admission
-    job.let_go()
-    lost = None
-    try:
-        if job.scope and job.scope.__exit__(type(error) if error else None, error, None):
-            error = lost = job.error
-    finally:
-        if error is None:
-            job.succeed()
-        else:
-            job.obey(error)
-            failed = without_cancellation(error, admission.loop.cancelled) is not None
-            admission.release(job)
-            job.end(FAILED if failed else CANCELLED, error)
-            job.error = None
-        admission.publish()
-    if lost is not None:
-        raise lost
 
 
 class BaseLimiter:
@@ -345,25 +154,14 @@ class BaseLimiter:
         options = options_of(priority, key, weight, cost, None, None)
         return Slot(self._callers, options, checks.flag("wait", wait))
 
-    @protected
-    async def __aenter__(self) -> None:
-        job = self._callers.call(PLAIN, _BARE, ())
-        job.submit()
-        await enter(job)
+    def __aenter__(self) -> Coroutine[Any, Any, None]:
+        return self._callers.enter()
 
     @protected
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        loop = self._admission.loop
-        for job in reversed(loop.held.get(loop.task(), ())):
-            if job is not None and job.share is self._callers and job.fn is _BARE:
-                return leave(job, error)
-        # Another task entered the block, as when an async generator is closed from outside.
-        for job in self._admission.holders:
-            if isinstance(job, Call) and job.fn is _BARE and job.state == RUNNING:
-                return leave(job, error)
-        raise RuntimeError("this limiter was left more often than it was entered")
+        self._callers.entered().leave(error)
 
     @property
     def active_count(self) -> int:

@@ -12,6 +12,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
@@ -54,6 +55,7 @@ class Loop:
     name = "no event loop"
     time: Callable[[], float] = staticmethod(time.monotonic)
     cancelled: type[BaseException] = asyncio.CancelledError
+    task: Callable[[], Task] = staticmethod(lambda: None)  # the current one
     checkpoint: Callable[[], Awaitable[None]]
     checkpoint_if_cancelled: Callable[[], Awaitable[None]]
 
@@ -63,9 +65,6 @@ class Loop:
 
     def is_current(self) -> bool:
         return False
-
-    def task(self) -> Task:
-        return None
 
     def bell(self, on_cancel: Callable[[], None] | None = None) -> Bell:
         """`on_cancel` runs in the very call that cancels the wait. On trio it must only set
@@ -125,6 +124,7 @@ class _Asyncio(Loop):
     def __init__(self, token: anyio.lowlevel.EventLoopToken) -> None:
         super().__init__()
         self._loop = loop = asyncio.get_running_loop()
+        self.task: Callable[[], asyncio.Task[Any] | None] = partial(asyncio.current_task, loop)
         self.checkpoint = token.backend_class.checkpoint
         self.checkpoint_if_cancelled = token.backend_class.checkpoint_if_cancelled
         # uvloop's clock drops fractions of a millisecond, which would shorten a rate's window.
@@ -136,9 +136,6 @@ class _Asyncio(Loop):
             return asyncio.get_running_loop() is self._loop
         except RuntimeError:
             return False
-
-    def task(self) -> asyncio.Task[Any] | None:
-        return asyncio.current_task(self._loop)
 
     def bell(self, on_cancel: Callable[[], None] | None = None) -> Bell:
         return _AsyncioBell(self._loop, on_cancel)
@@ -200,6 +197,7 @@ class _Trio(Loop):
         self._token = lowlevel.current_trio_token()
         self.time = lowlevel.current_clock().current_time
         self.cancelled = trio.Cancelled
+        self.task = lowlevel.current_task
         self.checkpoint = lowlevel.checkpoint
         self.checkpoint_if_cancelled = lowlevel.checkpoint_if_cancelled
         for fn, protect in _ki_marks:
@@ -210,9 +208,6 @@ class _Trio(Loop):
             return self._lowlevel.current_trio_token() is self._token
         except RuntimeError:
             return False
-
-    def task(self) -> Task:
-        return self._lowlevel.current_task()
 
     def bell(self, on_cancel: Callable[[], None] | None = None) -> Bell:
         return _TrioBell(self._lowlevel, on_cancel)

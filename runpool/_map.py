@@ -54,6 +54,8 @@ class Display(Protocol):
 class Batch(Pool):
     """Reads the input and runs it. By itself it keeps no results, as `for_each` wants."""
 
+    __slots__ = ("_input", "count", "exhausted", "fail_fast", "read_limit")
+
     def __init__(
         self,
         fn: Callable[[Any], Awaitable[Any]],

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
+from time import monotonic
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
@@ -26,6 +26,8 @@ _ASYNCIO_TURN = 0.001
 
 
 class Stream(Batch):
+    __slots__ = ("_buffer", "_done", "_failed", "_handed", "_left", "_order", "_yield_at")
+
     def __init__(self, *args: Any, ordered: bool, buffer: int | None, **options: Any) -> None:
         super().__init__(*args, **options)
         self._buffer = None if buffer is None else checks.count("buffer", buffer)
@@ -34,7 +36,7 @@ class Stream(Batch):
         self._failed: dict[int, Outcome[Any]] = {}  # a fail-fast stream's: raised, not yielded
         self._handed = 0
         self._yield_at = 0.0
-        self.left = False
+        self._left = False
         self._size_buffer()
 
     def _size_buffer(self) -> None:
@@ -66,36 +68,43 @@ class Stream(Batch):
         kept = {index: Value(each) if self.fail_fast else each.outcome for index, each in done}
         return dict(sorted({**kept, **self._failed}.items()))
 
-    def _has_next(self) -> bool:
-        return self._handed in self._done if self._order is None else bool(self._order)
-
     def _wait_ends(self, search: Search) -> bool:
-        return self._has_next() or self.ends(search)
+        has_next = self._handed in self._done if self._order is None else self._order
+        return bool(has_next) or self.ends(search)
 
     def __aiter__(self) -> Stream:
         return self
 
     @protected
     async def __anext__(self) -> Any:
-        if self.left:
-            raise RuntimeError("a stream must be read inside its 'async with' block")
         loop = self.loop
-        if (now := time.monotonic()) < self._yield_at:
+        if monotonic() < self._yield_at:
             await loop.checkpoint_if_cancelled()
+        elif self._left:
+            raise RuntimeError("a stream must be read inside its 'async with' block")
         else:
             await loop.checkpoint()
-            self._yield_at = now + _ASYNCIO_TURN if loop.name == "asyncio" else 0
-        while not self._has_next():
+            self._yielded()
+        done, order = self._done, self._order
+        while not (self._handed in done if order is None else order):
             if self.ended:
                 await loop.checkpoint()
                 reraise(self.take_ending())
             await self.changed.wait(loop, self._wait_ends)
-        result = self._done.pop(self._handed if self._order is None else self._order.popleft())
+            self._yielded()
+        result = done.pop(self._handed if order is None else order.popleft())
         if self.count >= self.read_limit:
             self.nudge()
         self._handed += 1
         self.read_limit += 1
         return result
+
+    def leave(self) -> None:
+        self._left, self._yield_at = True, 0
+
+    def _yielded(self) -> None:
+        if self.loop.name == "asyncio":
+            self._yield_at = monotonic() + _ASYNCIO_TURN
 
     def take_ending(self) -> BaseException:
         ending = super().take_ending()
@@ -125,7 +134,7 @@ class StreamBlock(AbstractAsyncContextManager[AsyncIterator[R], None]):
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> Any:
         assert self._block is not None
-        self._stream.left = True
+        self._stream.leave()
         return await self._block.__aexit__(kind, error, _)
 
     def __aiter__(self) -> NoReturn:

@@ -10,11 +10,12 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 import anyio
 import outcome
@@ -36,8 +37,29 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+class _Options(TypedDict, Generic[T, R], total=False):
+    concurrency: float | None
+    limiter: Limiter | None
+    on_settled: Callable[[Settled[T, R]], object] | None
+    progress: bool | str
+    timeout: Seconds | None
+    retry: Retry | None
+    priority: float | Callable[[T], float]
+    key: Callable[[T], Hashable] | Hashable
+    weight: int | Callable[[T], int]
+    cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None
+
+
+@overload
 def map_concurrent(
-    fn: Callable[[T], Awaitable[R]] | Callable[[T], R],
+    fn: Callable[[T], Awaitable[R]], items: Items[T], **options: Unpack[_Options[T, R]]
+) -> list[R]: ...
+@overload
+def map_concurrent(
+    fn: Callable[[T], R], items: Items[T], **options: Unpack[_Options[T, R]]
+) -> list[R]: ...
+def map_concurrent(
+    fn: Callable[[T], Any],
     items: Items[T],
     *,
     concurrency: float | None = None,
@@ -55,8 +77,16 @@ def map_concurrent(
     return _run(_calls.map_concurrent, **locals())  # type: ignore[no-any-return]
 
 
+@overload
 def map_settled(
-    fn: Callable[[T], Awaitable[R]] | Callable[[T], R],
+    fn: Callable[[T], Awaitable[R]], items: Items[T], **options: Unpack[_Options[T, R]]
+) -> list[Value[R] | Error]: ...
+@overload
+def map_settled(
+    fn: Callable[[T], R], items: Items[T], **options: Unpack[_Options[T, R]]
+) -> list[Value[R] | Error]: ...
+def map_settled(
+    fn: Callable[[T], Any],
     items: Items[T],
     *,
     concurrency: float | None = None,
@@ -74,8 +104,14 @@ def map_settled(
     return _run(_calls.map_settled, **locals())  # type: ignore[no-any-return]
 
 
+@overload
 def for_each(
-    fn: Callable[[T], Awaitable[R]] | Callable[[T], R],
+    fn: Callable[[T], Awaitable[R]], items: Items[T], **options: Unpack[_Options[T, R]]
+) -> None: ...
+@overload
+def for_each(fn: Callable[[T], R], items: Items[T], **options: Unpack[_Options[T, R]]) -> None: ...
+def for_each(
+    fn: Callable[[T], Any],
     items: Items[T],
     *,
     concurrency: float | None = None,
@@ -128,6 +164,8 @@ def _run(call: Callable[..., Awaitable[Any]], /, fn: Any, **options: Any) -> Any
 
     # A daemon, so that a second Ctrl-C can end the program while a job is stuck.
     context = contextvars.copy_context()
+    if sniffio := sys.modules.get("sniffio"):  # the copy may say that trio is running
+        context.run(sniffio.current_async_library_cvar.set, None)
     thread = threading.Thread(target=context.run, args=[serve], name="runpool", daemon=True)
     try:
         thread.start()

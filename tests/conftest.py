@@ -5,6 +5,7 @@ import os
 
 import hypothesis
 import pytest
+from loopback import serve
 from loops import BACKENDS, run
 from redis_servers import INSTALL_HINT, Server, redis_binary
 
@@ -52,6 +53,12 @@ def pytest_pyfunc_call(pyfuncitem):
     backend = jumping or arguments.get("real_clock") or arguments["two_backends"]
     run(backend, lambda: test(**arguments), jumping=bool(jumping))
     return True
+
+
+@pytest.fixture
+def server():
+    with serve() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,7 @@ class Proxy:
     def __init__(self, port):
         self.port, self.links = port, set()
         self.cut_after = None  # the next command with these bytes arrives, but its reply does not
-        self.swallow = None  # the next reply with these bytes vanishes, and the connection lives
+        self.sent = b""
         self.blocked = False
 
     def drop(self):
@@ -84,16 +84,14 @@ class Proxy:
             async for data in client:
                 if self.cut_after and self.cut_after in data:
                     self.cut_after, doomed = None, True
+                self.sent = self.sent[-100_000:] + data
                 await server.send(data)
 
         async def down():
             async for data in server:
                 if doomed:
                     return
-                if self.swallow and self.swallow in data:
-                    self.swallow = None
-                else:
-                    await client.send(data)
+                await client.send(data)
 
         async def pump(direction):
             with suppress(anyio.BrokenResourceError):

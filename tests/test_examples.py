@@ -1,11 +1,9 @@
-import importlib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import httpx
-import pytest
 
 import runpool
 
@@ -17,13 +15,6 @@ def output(name, *args):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout + result.stderr
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    with importlib.import_module("loopback").serve() as server:
-        yield server
 
 
 async def test_real_pages_come_back_in_order(real_clock, server):

@@ -182,7 +182,11 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes):
             model.rate[-1] = Rate(size, old.per, unit=old.unit, from_finish=old.from_finish)
             limit.rate = model.rate
 
-    async with Queue(math.inf, limiter=limit) as queue, anyio.create_task_group() as group:
+    def on_error(_, error):
+        assert "never fit" in str(error)
+
+    queue = Queue(math.inf, limiter=limit, on_error=on_error)
+    async with queue, anyio.create_task_group() as group:
         for second in range(300):
             for _, what, value in (each for each in changes if each[0] == second):
                 change(what, value)

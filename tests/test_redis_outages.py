@@ -1,6 +1,6 @@
 """RedisLimiter while the server or the network fails."""
 
-import json
+import re
 import time
 
 import anyio
@@ -32,39 +32,33 @@ async def test_a_lost_reply_is_harmless(two_backends, redis, op, caplog):
     assert (proxy.cut_after, log(caplog)) == (None, [])
 
 
-async def test_a_repeated_command_is_harmless(two_backends, redis):
-    import coredis
-
-    class Repeats(coredis.Redis):
-        def register_script(self, text):
-            script = super().register_script(text)
-
-            async def twice(keys, args):
-                calls.append(args)
-                if len(calls) % 3 == 2 and not json.loads(args[0])["leave"]:
-                    await script(keys, args)
-                    await script(keys, calls[len(calls) // 2])  # and a long-delayed one
-                return await script(keys, args)
-
-            return twice
-
-    calls = []
-    async with connect(lambda: Repeats("127.0.0.1", redis.port), rate=Bucket(5)) as limit:
-        await for_each(echo, range(5), limiter=limit, concurrency=2)
-    async with connect(redis, rate=Bucket(5)) as limit:
+async def test_a_command_that_is_repeated_much_later_is_harmless(two_backends, redis):
+    limits = {"concurrency": 2, "rate": Bucket(5)}
+    async with proxy_to(redis) as proxy, connect(proxy, **limits) as limit:
+        await for_each(echo, range(4), limiter=limit)
         await limit.refill(1)
+        async with limit:
+            calls = re.findall(rb'{"client".*', proxy.sent)
+            keys = [f"runpool:1:{{t}}:{part}" for part in ("state", "order", "leases", "timers")]
+            sha = re.search(rb"[0-9a-f]{40}", proxy.sent)[0].decode()
+            for call in [*calls, *reversed(calls)]:
+                assert "epoch" in redis.cli("EVALSHA", sha, 4, *keys, call.decode().strip())
+            await counts(limit, 1, 0)
         assert [await is_free(limit) for _ in range(2)] == [True, False]
 
 
-async def test_a_grant_whose_news_is_lost_still_arrives(two_backends, redis):
-    options = {"concurrency": 1, "lease": 3}
-    async with proxy_to(redis) as proxy, connect(proxy, **options) as waiter:
-        async with connect(redis, **options) as holder, anyio.create_task_group() as group:
+async def test_a_grant_made_while_its_waiter_is_cut_off_still_arrives(two_backends, redis):
+    async with proxy_to(redis) as proxy, connect(proxy, concurrency=1) as waiter:
+        async with connect(redis, concurrency=1) as holder, anyio.create_task_group() as group:
             async with holder:
-                group.start_soon(waiter.run, echo)
+                group.start_soon(waiter.run, probe := Probe(0))
                 await counts(holder, 1, 1)
-                proxy.swallow = b"granted"
-    assert proxy.swallow is None
+                proxy.blocked = True
+                proxy.drop()
+            await counts(holder, 1, 0)
+            assert probe.starts == []
+            proxy.blocked = False
+    assert len(probe.starts) == 1
 
 
 async def test_a_hundred_drops_in_a_row(two_backends, redis):

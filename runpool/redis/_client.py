@@ -1,15 +1,18 @@
-"""Making coredis clients with safe settings, and reporting their errors without the password."""
+"""One coredis connection with safe settings, and its errors in words without the password."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+import binascii
+import hashlib
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from importlib.resources import files
 from typing import Any, TypeAlias
 from urllib.parse import parse_qs, unquote, urlsplit
 
 try:
     import coredis
-    from coredis.retry import NoRetryPolicy
+    from coredis.exceptions import NoScriptError
 except ImportError:
     raise ImportError(
         "runpool.redis needs coredis: install runpool's 'redis' extra, or 'pip install coredis'"
@@ -17,22 +20,64 @@ except ImportError:
 
 ClientFactory: TypeAlias = Callable[[], AbstractAsyncContextManager[Any]]
 
+_SCRIPT = b"".join(
+    files(__package__).joinpath(f"{part}.lua").read_bytes()
+    for part in ("store", "meters", "line", "step")
+)
+_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+
+
+class Connection:
+    """Carries both the script calls and the news, so news is lost only when it drops.
+
+    This is below coredis's client, which would repeat commands and reconnect unseen.
+    """
+
+    def __init__(self, raw: Any) -> None:
+        self._raw = raw
+
+    async def call(self, keys: list[str], argument: str) -> Any:
+        request = self._raw.create_request
+        try:
+            return await request(b"EVALSHA", _SHA, len(keys), *keys, argument)
+        except NoScriptError:
+            return await request(b"EVAL", _SCRIPT, len(keys), *keys, argument)
+
+    async def listen(self, hear: Callable[[str | bytes], None]) -> None:
+        async with aclosing(self._raw.push_messages) as pushes:
+            async for kind, _, data in pushes:
+                if kind in ("smessage", b"smessage"):
+                    hear(data)
+                elif kind in ("sunsubscribe", b"sunsubscribe"):
+                    raise ConnectionError("the limiter's keys have moved to another node")
+
 
 class Connector:
     def __init__(self, url: str | ClientFactory) -> None:
         self._secrets: list[str] = []
+        self._client: ClientFactory
         if isinstance(url, str):
             safe = self._checked(url.strip())
-            self.client: ClientFactory = lambda: coredis.Redis.from_url(
-                safe, decode_components=True, retry_policy=NoRetryPolicy()
-            )
+            self._client = lambda: coredis.Redis.from_url(safe, decode_components=True)
         elif callable(url):
-            self.client = url
+            self._client = url
         else:
             raise TypeError(
                 "url must be a Redis URL or a function that makes a new coredis client, got a "
                 f"{type(url).__name__}: a lost connection needs a fresh client, so pass a lambda"
             )
+
+    @asynccontextmanager
+    async def connect(self, tag: str, channel: str) -> AsyncIterator[Connection]:
+        """Use a fresh client each time: a pool leaks a place for each connection that drops."""
+        async with self._client() as client:
+            pool, where = client.connection_pool, {}
+            if isinstance(client, coredis.RedisCluster):
+                slot = binascii.crc_hqx(tag.encode(), 0) % 16384
+                where["node"] = pool.cluster_layout.node_for_slot(slot)
+            async with pool.acquire(**where) as raw:
+                raw.send_command(b"SSUBSCRIBE", channel)  # a refusal fails the first call
+                yield Connection(raw)
 
     def _checked(self, url: str) -> str:
         try:
@@ -54,15 +99,6 @@ class Connector:
             # coredis takes a parameter's first value, so one that the user gave still wins.
             return parts._replace(query=parts.query + "&ssl_check_hostname=true").geturl()
         return url
-
-    @staticmethod
-    def pubsub(client: Any, timeout: float) -> Any:
-        """With retries, coredis would reconnect by itself, and we would miss news unawares."""
-        return client.pubsub(
-            retry_policy=NoRetryPolicy(),
-            ignore_subscribe_messages=True,
-            subscription_timeout=timeout,
-        )
 
     def describe(self, error: BaseException) -> str:
         causes: list[str] = []

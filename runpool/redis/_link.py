@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import math
 import uuid
-from importlib.resources import files
 from typing import Any, Protocol
 
 import anyio
@@ -19,15 +18,9 @@ from .._errors import RunpoolError
 from .._events import logger
 from .._loops import Loop, protected
 from . import _wire as wire
-from ._client import Connector
-
-SCRIPT = "".join(
-    files(__package__).joinpath(f"{part}.lua").read_text("utf-8")
-    for part in ("store", "meters", "line", "step")
-)
+from ._client import Connection, Connector
 
 _MOST_OPS = 512  # in one call
-_NEWS_GRACE = 1.0  # seconds that published news may take before it counts as lost
 
 
 class StoreUnavailable(RunpoolError):
@@ -68,8 +61,8 @@ class Link:
         self._epoch: str | None = None  # of the state in Redis; None until we have joined
         self._unsure = True  # whether the next call must sync
         self._valid_until = -math.inf  # no one else can have been given our slots before this
-        self._heard = self._owed = 0  # published messages in this round: received; known of
-        self._owed_by = self._wake_at = self._beat_at = math.inf
+        self._leased = False  # whether `_valid_until` has yet to be seen to pass
+        self._wake_at = self._beat_at = self._reply_by = math.inf
         self._failures = 0  # connections in a row on which no call succeeded
         self._logged = self._closing = False
         self._refusal: Exception | None = None
@@ -77,6 +70,8 @@ class Link:
         self._bell = loop.bell()
         self._changed = Waiters()
         self._scope = anyio.CancelScope(shield=True)
+        self._patience = anyio.CancelScope()  # around the current connection
+        self._alarm = anyio.CancelScope()  # where `_keep_time` sleeps
 
     # For the limiter
 
@@ -122,7 +117,7 @@ class Link:
         self._listener = listener
         with self._scope:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._watch_lease, name="runpool lease")
+                tasks.start_soon(self._keep_time, name="runpool lease")
                 while not await self._try_session():
                     pause = 0.02 * (2 ** min(self._failures - 1, 10) - 1)
                     await anyio.sleep(min(pause, self._heartbeat / 4, 1))
@@ -132,13 +127,14 @@ class Link:
         """Use one connection for as long as it lasts. Return whether we are finished."""
         self._unsure = True
         try:
-            with anyio.CancelScope(deadline=anyio.current_time() + 2 * self._timeout) as patience:
-                await self._session(patience)
+            self._reply_by = self._remind(anyio.current_time() + 2 * self._timeout)
+            with anyio.CancelScope() as self._patience:
+                await self._session()
                 return True
             trouble = "it did not answer in time"
         except Exception as error:
             trouble = self._connector.describe(error)
-        self._failures += 1
+        self._failures, self._reply_by = self._failures + 1, math.inf
         if self._epoch is None:
             self.trouble = trouble
             self._refusal = self._refusal or self.unavailable()
@@ -154,34 +150,34 @@ class Link:
             self._listener.outage()
         return False
 
-    async def _session(self, patience: anyio.CancelScope) -> None:
-        # A fresh client each time: coredis's pool leaks a connection for each one that drops.
+    async def _session(self) -> None:
+        channel = f"{wire.prefix(self.name)}news:{self._id}"
         async with (
-            self._connector.client() as client,
-            self._connector.pubsub(client, self._timeout) as pubsub,
+            self._connector.connect(wire.text(self.name), channel) as connection,
             anyio.create_task_group() as tasks,
         ):
-            await pubsub.subscribe(f"{wire.prefix(self.name)}news:{self._id}")
-            tasks.start_soon(self._listen, pubsub, name="runpool news")
-            script = client.register_script(SCRIPT)
+            tasks.start_soon(self._listen, connection, name="runpool news")
             while True:
-                call, sent_at = self._next_call(), anyio.current_time()
-                patience.deadline = sent_at + self._timeout
-                reply = await script(self._keys, [json.dumps(call)])
-                patience.deadline = math.inf
-                if not self._answered(call, json.loads(reply), sent_at):
+                now = anyio.current_time()
+                call, self._reply_by = self._next_call(now), self._remind(now + self._timeout)
+                reply = await connection.call(self._keys, json.dumps(call))
+                self._reply_by = math.inf
+                if not self._answered(call, json.loads(reply), now):
                     break
-                await self._until_needed()
+                while not self._needed():
+                    await self._bell.wait()
             tasks.cancel_scope.cancel()
-            with anyio.move_on_after(0.1, shield=True):
-                await pubsub.unsubscribe()  # else closing it waits for a timeout
 
-    def _next_call(self) -> dict[str, Any]:
+    def _needed(self) -> bool:
+        if self._outbox or self._unsure or self._closing:
+            return True
+        return min(self._beat_at, self._wake_at) <= anyio.current_time()
+
+    def _next_call(self, now: float) -> dict[str, Any]:
         call: dict[str, Any] = {"client": self._id, "lease": self._lease}
         if self._unsure:
             self._unsure = False
             self._round += 1
-            self._heard = self._owed = 0
             self.trouble = self.trouble if self._closing else None
             call |= {"sync": self._listener.declare(), "overwrite": self._overwrite}
         if self._batch is None:
@@ -189,7 +185,7 @@ class Link:
             self._seq += 1
         if self._epoch is not None:
             call["epoch"] = self._epoch
-        if self._wake_at <= anyio.current_time():
+        if self._wake_at <= now:
             self._wake_at = math.inf
         return call | {
             "seq": self._seq,
@@ -218,54 +214,46 @@ class Link:
         self._acknowledged += len(call["ops"])
         self._batch, self._failures, self._logged = None, 0, False
         self._epoch, self.latest = reply["epoch"], reply
-        self._beat_at = sent_at + self._heartbeat
-        self._valid_until = sent_at + 0.9 * self._lease
-        self._unsure = self._unsure or "repeated" in reply
-        if self._heard >= self._owed:
-            self._owed, self._owed_by = reply["sent"], anyio.current_time() + _NEWS_GRACE
+        self._beat_at = self._remind(sent_at + self._heartbeat)
+        self._valid_until, self._leased = sent_at + 0.9 * self._lease, True
         self._changed.wake()
         self._hear(reply)
         return not call["leave"]
 
-    async def _until_needed(self) -> None:
-        while not (self._outbox or self._unsure or self._closing):
-            now, due = anyio.current_time(), min(self._beat_at, self._wake_at)
-            if due <= now:
-                break
-            if self._heard < self._owed:
-                due = min(due, self._owed_by)
-                if due <= now:
-                    break
-            with anyio.CancelScope(deadline=due):
-                await self._bell.wait()
-        if self._heard < self._owed and self._owed_by <= anyio.current_time():
-            raise StoreUnavailable("news that it published did not arrive")
-
     @protected
-    async def _listen(self, pubsub: Any) -> None:
-        while True:
-            message = await pubsub.get_message()
-            if message and (news := json.loads(message["data"]))["round"] == self._round:
-                self._heard += 1
+    async def _listen(self, connection: Connection) -> None:
+        def hear(data: str | bytes) -> None:
+            if (news := json.loads(data))["round"] == self._round:
                 self._hear(news)
+
+        await connection.listen(hear)
 
     def _hear(self, news: dict[str, Any]) -> None:
         now = anyio.current_time()
         if "wake" in news:
-            self._wake_at = min(self._wake_at, now + news["wake"])
-            self._bell.ring()
+            self._wake_at = self._remind(min(self._wake_at, now + news["wake"]))
         if now >= self._valid_until:  # a grant this old may since have gone to someone else
             news["events"], self._unsure = [], True
             self._bell.ring()
         self._listener.hear(news)
 
+    def _remind(self, when: float) -> float:
+        if when < self._alarm.deadline:
+            self._alarm.deadline = when
+        return when
+
     @protected
-    async def _watch_lease(self) -> None:
+    async def _keep_time(self) -> None:
+        """One timer serves every deadline, so a busy link hardly ever sets it."""
         while True:
-            while self._valid_until <= anyio.current_time():
-                await self._changed.wait(self._loop)
-            while anyio.current_time() < self._valid_until:
-                await anyio.sleep_until(self._valid_until)
-            self._unsure = True
+            now = anyio.current_time()
+            if self._leased and now >= self._valid_until:
+                self._leased, self._unsure = False, True
+                self._listener.lease_lost()
+            if now >= self._reply_by:
+                self._patience.cancel()
             self._bell.ring()
-            self._listener.lease_lost()
+            times = self._valid_until, self._reply_by, self._beat_at, self._wake_at
+            deadline = min((time for time in times if time > now), default=math.inf)
+            with anyio.CancelScope(deadline=deadline) as self._alarm:
+                await anyio.sleep_forever()

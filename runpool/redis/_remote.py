@@ -237,7 +237,8 @@ class RemoteAdmission(Admission):
             else:
                 unfit = ValueError("the job can never fit the limiter's new limits")
                 self._refusals[ticket] = self.unfit(ticket) or unfit
-        self.dispatch()
+        if news["events"] or "limits" in news or self.observed:
+            self.dispatch()
 
     def _accept(self, ticket: Ticket) -> None:
         share = ticket.share

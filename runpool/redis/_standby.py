@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 import anyio
 import anyio.abc
 
+from .._callers import Call
 from .._job import Options
-from .._limiter import Call, Limiter, enter, leave
+from .._limiter import Limiter
 from .._loops import protected
 from .._ticket import RUNNING, Ticket
 
@@ -45,7 +46,7 @@ class Standby:
     ) -> None:
         with scope:
             try:
-                await enter(double)
+                await double.admitted()
             except Exception as error:
                 if not scope.cancel_called:
                     answer(ticket, error)
@@ -54,7 +55,7 @@ class Standby:
                 answer(ticket, None)
                 await anyio.sleep_forever()
             finally:
-                leave(double, None)
+                double.leave(None)
 
     def serves(self, ticket: Ticket) -> bool:
         return ticket in self._doubles and self._doubles[ticket][0].state == RUNNING

@@ -109,7 +109,7 @@ local function add(client, ticket)
   redis.call("ZADD", ORDER, 0, "owned|" .. id_of(ticket))
   if ticket.key then
     local gate = gate_of(ticket.key)
-    gate.users = gate.users + 1
+    gate.users, core.keys = gate.users + 1, core.keys + 1
   end
   move(ticket, "line|")
 end
@@ -140,7 +140,7 @@ local function remove(ticket)
   redis.call("ZREM", ORDER, "owned|" .. id_of(ticket))
   put("ticket:" .. id_of(ticket), false)
   if gate then
-    gate.users = gate.users - 1
+    gate.users, core.keys = gate.users - 1, core.keys - 1
     reopen(ticket.key)
     if gate.users == 0 then
       put("key:" .. ticket.key, false)
@@ -162,8 +162,10 @@ local function dispatch()
   if core.pending == 0 then
     return NEVER, nil, false
   end
-  for _, key in ipairs(redis.call("ZRANGEBYSCORE", TIMERS, 0, now, "LIMIT", 0, MOST_STEPS)) do
-    reopen(key)
+  if core.keys > 0 then
+    for _, key in ipairs(redis.call("ZRANGEBYSCORE", TIMERS, 0, now, "LIMIT", 0, MOST_STEPS)) do
+      reopen(key)
+    end
   end
   local wake, ticket, limited = NEVER, nil, false
   for step = 0, MOST_STEPS do
@@ -195,7 +197,7 @@ local function dispatch()
       grant(ticket)
     end
   end
-  local timer = redis.call("ZRANGE", TIMERS, 0, 0, "WITHSCORES")
+  local timer = core.keys > 0 and redis.call("ZRANGE", TIMERS, 0, 0, "WITHSCORES") or {}
   if timer[1] and tonumber(timer[2]) < wake then
     return tonumber(timer[2]), first_in(lane_of(timer[1])), limited or #limits.per_key_rate > 0
   end

@@ -10,6 +10,8 @@ local me, sync = call.client, call.sync
 core = get("core") or {
   epoch = me .. ":" .. call.seq,
   version = 0, arrivals = 0, pending = 0, active = 0, used = 0, hold = 0, held = {},
+  keys = 0, -- tickets that have a key
+  expiry = 0,
   limits = call.limits,
 }
 put("core", core)
@@ -30,7 +32,7 @@ local function set_limits(text)
   for _, rate in ipairs(limits.rate) do
     meter_of(rate, "") -- so that it expires by the new period
   end
-  for _, key in ipairs(redis.call("ZRANGE", TIMERS, 0, -1)) do
+  for _, key in ipairs(redis.call("ZRANGEBYSCORE", TIMERS, 0, NEVER)) do
     reopen(key)
   end
   for _, client in ipairs(redis.call("ZRANGE", LEASES, 0, -1)) do
@@ -140,23 +142,20 @@ local function serve()
   end
   client = put("client:" .. me, client or { seq = 0, round = 0 })
   redis.call("ZADD", LEASES, now + call.lease, me)
-  local fresh = call.seq > client.seq
-  if fresh then
+  if call.seq > client.seq then
     client.seq = call.seq
     for _, op in ipairs(call.ops) do
       apply[op[1]](op[2], op[3])
     end
   end
   if call.round > client.round then
-    client.round, client.sent, client.version = call.round, 0, nil
+    client.round, client.version = call.round, nil
     synchronise()
-  elseif not fresh then
-    news_for(me).repeated = true -- the news in the first reply is gone
   end
   return client
 end
 
-for _, dead in ipairs(redis.call("ZRANGEBYSCORE", LEASES, 0, now)) do
+for _, dead in ipairs(redis.call("ZRANGEBYSCORE", LEASES, "-inf", now)) do
   drop_client(dead)
 end
 
@@ -192,17 +191,16 @@ for id, message in pairs(news) do
     message.round, message.limited = client.round, limited
     if client.version ~= core.version then
       client.version, message.version, message.limits = core.version, core.version, core.limits
+      put("client:" .. id, client)
     end
     if id ~= me then
-      client.sent = client.sent + 1
-      redis.call("PUBLISH", PREFIX .. "news:" .. id, cjson.encode(message))
+      redis.call("SPUBLISH", PREFIX .. "news:" .. id, cjson.encode(message))
     end
-    put("client:" .. id, client)
   end
 end
 
 if caller then
-  reply.epoch, reply.sent = core.epoch, caller.sent
+  reply.epoch = core.epoch
   reply.active, reply.pending, reply.used = core.active, core.pending, core.used
   reply.paused = paused_until("") > now
 else
@@ -210,12 +208,19 @@ else
 end
 
 write_meters()
-local last_lease = redis.call("ZRANGE", LEASES, -1, -1, "WITHSCORES")[2]
-if last_lease or core.hold > now then
+if (caller and not call.leave) or core.hold > now or redis.call("ZCARD", LEASES) > 0 then
+  -- The four keys outlive every lease. Two would vanish when empty, so each has a placeholder.
+  local renew = core.expiry < now + call.lease
+  core.expiry = renew and now + call.lease + call.heartbeat or core.expiry
   write_records()
-  local expiry = millis(math.max(tonumber(last_lease) or 0, core.hold) + call.lease)
-  for _, key in ipairs(KEYS) do
-    redis.call("PEXPIREAT", key, expiry)
+  if renew then
+    redis.call("ZADD", ORDER, 0, "~")
+    redis.call("ZADD", TIMERS, 2 * NEVER, "")
+  end
+  if renew or sync then
+    for _, key in ipairs(KEYS) do
+      redis.call("PEXPIREAT", key, millis(core.expiry))
+    end
   end
 else
   redis.call("UNLINK", unpack(KEYS))

@@ -30,13 +30,28 @@ local function put(field, record)
 end
 
 local function write_records()
+  local kept, gone = {}, {}
+  local function flush()
+    if kept[1] then
+      redis.call("HSET", STATE, unpack(kept))
+    end
+    if gone[1] then
+      redis.call("HDEL", STATE, unpack(gone))
+    end
+    kept, gone = {}, {}
+  end
   for field in pairs(touched) do
     if records[field] then
-      redis.call("HSET", STATE, field, cmsgpack.pack(records[field]))
+      kept[#kept + 1] = field
+      kept[#kept + 1] = cmsgpack.pack(records[field])
     else
-      redis.call("HDEL", STATE, field)
+      gone[#gone + 1] = field
+    end
+    if #kept + #gone > 1000 then -- unpack has a limit
+      flush()
     end
   end
+  flush()
 end
 
 -- ORDER holds many sorted lists, told apart by how their members begin.

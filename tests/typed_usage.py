@@ -1,0 +1,125 @@
+"""Read by mypy and pyright, never run. Each `type: ignore` marks an error that both must find."""
+
+from collections.abc import AsyncIterator
+from datetime import timedelta
+from typing import assert_type
+
+import anyio
+import trio
+from outcome import Error, Value
+
+import runpool
+from runpool import Bucket, Group, Job, Limiter, Queue, Rate, Retry, RunningJob, Settled
+from runpool.redis import RedisLimiter
+
+limit = Limiter(5, rate=[Rate(100, per=timedelta(minutes=1)), Bucket(9, unit="tokens")])
+Limiter(anyio.CapacityLimiter(1))
+Limiter(trio.CapacityLimiter(1))
+urls = ["a", "b"]
+
+
+async def size(url: str, *, head: bool = False) -> int:
+    return len(url) + head
+
+
+def blocking_size(url: str, *, head: bool = False) -> int:
+    return len(url) + head
+
+
+async def more_urls() -> AsyncIterator[str]:
+    yield "c"
+
+
+def record(settled: Settled[str, int]) -> None:
+    assert_type(settled.index, int)
+    assert_type(settled.item, str)
+    assert_type(settled.outcome, Value[int] | Error)
+
+
+async def maps() -> None:
+    assert_type(await runpool.map_concurrent(size, urls, on_settled=record), list[int])
+    assert_type(await runpool.map_concurrent(lambda url: size(url), more_urls()), list[int])
+    assert_type(await runpool.map_settled(size, urls, key=str.lower), list[Value[int] | Error])
+    assert_type(await runpool.for_each(size, urls, cancel_scope=trio.CancelScope()), None)
+    await runpool.for_each(size, urls, cost=lambda url: {"tokens": len(url)}, weight=len)
+    async with runpool.stream_concurrent(size, urls, buffer=3) as sizes:
+        async for each in sizes:
+            assert_type(each, int)
+    async with runpool.stream_settled(size, more_urls(), ordered=False) as results:
+        assert_type(await anext(results), Settled[str, int])
+
+    await runpool.map_concurrent(size, [1, 2])  # type: ignore[arg-type]
+    await runpool.for_each(urls, size)  # type: ignore[arg-type]
+    await runpool.for_each(blocking_size, urls)  # type: ignore[arg-type]
+    await runpool.for_each(size, urls, concurency=3)  # type: ignore[call-arg]
+    await runpool.for_each(size, urls, concurrency="3")  # type: ignore[arg-type]
+    await runpool.for_each(size, urls, retry=3)  # type: ignore[arg-type]
+    await runpool.for_each(size, urls, ordered=False)  # type: ignore[call-arg]
+
+
+class Client:
+    @limit
+    async def get(self, url: str) -> bytes:
+        return url.encode()
+
+    @limit(priority=1, retry=Retry(on=OSError))
+    async def post(self, url: str, *, body: bytes) -> bool:
+        return url.encode() == body
+
+
+async def limiter() -> None:
+    assert_type(await limit(size)("a", head=True), int)
+    assert_type(await limit(size, timeout=3)("a"), int)
+    assert_type(await limit.run(size, "a", priority=2), int)
+    assert_type(await Client().get("a"), bytes)
+    assert_type(await Client().post("a", body=b""), bool)
+    async with limit.slot(key="host") as job:
+        assert_type(job, RunningJob)
+    async with limit:
+        assert_type(runpool.current_job().attempt, int)
+    limit.subscribe(lambda event: assert_type(event.run_time, float | None))
+
+    await limit(size)(1)  # type: ignore[arg-type]
+    await limit.run(size, 1)  # type: ignore[arg-type]
+    await limit.run(size, "a", priorty=2)  # type: ignore[call-arg]
+    await Client().post("a")  # type: ignore[call-arg]
+    limit(size, timout=3)  # type: ignore[call-overload]
+    limit.concurrency = "3"  # type: ignore[assignment]
+
+
+async def queue() -> None:
+    async with Queue(3, on_error=lambda job, error: print(job.id, error)) as queue:
+        job = assert_type(queue.add(size, "a", id=1), Job[int])
+        job.priority = 2
+        assert_type(await job, int)
+        assert_type(await (await queue.put(size, "a")), int)
+        group: Group[int] = queue.group()
+        assert_type(group.add(size, "a"), Job[int])
+        assert_type(await group.add_all([lambda: size("a")]), list[int])
+        assert_type(await group.settled(), list[Value[int] | Error])
+        assert_type((await queue.wait_until(lambda stats: stats.paused)).mean_wait, float)
+
+        queue.add(size, 1)  # type: ignore[arg-type]
+        queue.add(size, "a", frnt=True)  # type: ignore[call-arg]
+        group.add(Client().get, "a")  # type: ignore[arg-type]
+    Queue(overflow="drop")  # type: ignore[arg-type]
+
+
+async def blocking() -> None:
+    assert_type(await runpool.in_thread(blocking_size)("a", head=True), int)
+    assert_type(await runpool.map_concurrent(runpool.in_process(blocking_size), urls), list[int])
+    assert_type(runpool.sync.map_concurrent(size, urls), list[int])
+    assert_type(runpool.sync.map_concurrent(blocking_size, urls), list[int])
+    assert_type(runpool.sync.map_settled(size, urls), list[Value[int] | Error])
+    assert_type(runpool.sync.map_settled(blocking_size, urls), list[Value[int] | Error])
+
+    await runpool.in_thread(blocking_size)(1)  # type: ignore[arg-type]
+    runpool.sync.for_each(size, urls, cancel_scope=anyio.CancelScope())  # type: ignore[call-overload]
+
+
+async def redis() -> None:
+    async with RedisLimiter.connect("redis://", name="api", on_outage=limit) as shared:
+        assert_type(await shared(size)("a"), int)
+        assert_type(await runpool.map_concurrent(size, urls, limiter=shared), list[int])
+        assert_type((await shared.statistics()).active, int)
+    RedisLimiter.connect("redis://", name="api", on_outage="ignore")  # type: ignore[arg-type]
