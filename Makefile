@@ -1,0 +1,44 @@
+# Each target makes its own virtual environment, and needs only Python 3.11+ and make.
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?= -n 2
+
+.PHONY: demo test lint bench redis-server clean
+.PRECIOUS: $(VENV)-%/ready
+
+$(VENV)-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
+	$(@D)/bin/python -m pip install --quiet $(PIP_ARGS) --group $* -e ".[$(EXTRAS)]"
+	touch $@
+
+EXTRAS = trio,redis,progress
+demo: EXTRAS = progress
+
+# make demo URLS="https://example.com https://example.org"
+demo: $(VENV)-demo/ready
+	@set -f; $(VENV)-demo/bin/python examples/demo.py $$URLS
+
+test: $(VENV)-test/ready redis-server
+	$(VENV)-test/bin/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)-lint/ready
+	$(VENV)-lint/bin/ruff check .
+	$(VENV)-lint/bin/ruff format --check .
+	$(VENV)-lint/bin/mypy
+	$(VENV)-lint/bin/mypy tests/typed_usage.py
+	$(VENV)-lint/bin/pyright --pythonpath $(VENV)-lint/bin/python
+
+# make bench ONLY="core redis"
+bench: $(VENV)-bench/ready redis-server
+	$(VENV)-bench/bin/python benchmarks/run.py $(ONLY)
+
+# The one on PATH, else conda-forge's if micromamba is here. Without one, its tests are skipped.
+redis-server:
+	@command -v redis-server >/dev/null || test -x .tools/redis/bin/redis-server \
+		|| ! command -v micromamba >/dev/null \
+		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/redis" -c conda-forge redis-server \
+		|| echo "micromamba could not install redis-server"
+
+clean:
+	rm -rf $(VENV)-* .tools dist
