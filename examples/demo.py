@@ -41,6 +41,7 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         anyio.run(fetch_all, sys.argv[1:])
     else:
+        print("fetching 300 pages from a loopback server, which fails three of them on purpose")
         with serve(respond) as server:
             urls = [f"{server.url}/{n}" for n in range(300)]
             anyio.run(lambda: fetch_all(urls, trust_env=False))

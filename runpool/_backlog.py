@@ -15,16 +15,19 @@ from . import _checks as checks
 from ._deadlock import Search, Waiters
 from ._errors import Deadlock, JobCancelled, QueueClosed, QueueFull, RunpoolError
 from ._events import logger
-from ._job import Options, Work, reraise
+from ._job import Options, Work
 from ._limiter import BaseLimiter, refuse_wrapped
 from ._line import Entry, Line
 from ._loops import Task, protected
 from ._pool import Pool
+from ._raising import reraise
 from ._ticket import CANCELLED, DELAYED, FAILED, GRANTED, OUT, RUNNING, SUCCEEDED
 
 R_co = TypeVar("R_co", covariant=True)
 
 Status: TypeAlias = Literal["waiting", "running", "retrying", "succeeded", "failed", "cancelled"]
+
+_UNAWAITED = "job %r failed before anyone awaited it (on_error or a group would receive it instead)"
 
 _STATUS: dict[int, Status] = {
     DELAYED: "retrying",
@@ -374,7 +377,7 @@ class Backlog(Pool):
             elif not self.fail_fast:
                 self.unreceived.add(job)
                 if not awaited and job.on_settled is None:
-                    logger.error("job %r failed, and nobody awaits it", job.id, exc_info=error)
+                    logger.error(_UNAWAITED, job.id, exc_info=error)
 
     def stop(self, error: BaseException | None = None) -> None:
         if error is not None and self.block is not None:

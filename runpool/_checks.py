@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 Seconds: TypeAlias = float | timedelta
 
+_OWN_OPTIONS = {"Rate": "a Limiter's rate=", "Bucket": "a Limiter's rate=", "Limiter": "limiter="}
+
 _brief = reprlib.Repr()
 _brief.maxother = 80
 show = _brief.repr
@@ -38,6 +40,8 @@ def count(name: str, value: Any) -> int:
 
 def cap(name: str, value: Any) -> float:
     wanted = "a whole number from 1, or math.inf for no limit"
+    if option := _OWN_OPTIONS.get(type(value).__name__):
+        wanted += f" (a {type(value).__name__} goes in {option})"
     checked = number(name, value, wanted, lambda n: n == math.inf or _is_count(n))
     return checked if checked == math.inf else int(checked)
 
@@ -85,7 +89,7 @@ def key(value: Any, name: str = "key") -> Hashable:
         hash(value)
     except TypeError:
         raise TypeError(
-            f"{name} must be hashable, such as a string or a tuple, got a {type(value).__name__}"
+            f"{name} must be hashable, such as a string or a tuple, got {type(value).__name__}"
         ) from None
     return value  # type: ignore[no-any-return]
 
@@ -107,7 +111,7 @@ def function(fn: object) -> None:
             f"fn must be a function, got a coroutine object: pass {fn.__name__} itself, not "
             f"{fn.__name__}(...), and let runpool call it"
         )
-    raise TypeError(f"fn must be an async function, got a {type(fn).__name__}")
+    raise TypeError(f"fn must be an async function, got {type(fn).__name__}")
 
 
 def is_async(fn: object) -> bool:

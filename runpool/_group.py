@@ -12,8 +12,8 @@ from . import _checks as checks
 from ._backlog import Backlog, Job, Queued
 from ._checks import Seconds
 from ._errors import Deadlock, JobCancelled
-from ._job import Cost, Key, Options, Priority, Weight, options_of, reraise
-from ._pool import add_notes
+from ._job import Cost, Key, Options, Priority, Weight, options_of
+from ._raising import add_notes, reraise
 from ._retry import Retry
 from ._ticket import FAILED, OUT
 

@@ -17,6 +17,7 @@ from ._checks import Seconds
 from ._errors import JobCancelled, NotAwaitable, RetryAfter
 from ._events import EventKind, RunningJob
 from ._loops import unprotected
+from ._raising import answers_cancellation, own_frames_dropped, stray, without_cancellation
 from ._retry import LONGEST_PAUSE, Retry, check_retry, delay_after
 from ._ticket import CANCELLED, FAILED, OUT, SUCCEEDED, Share, Ticket
 
@@ -45,7 +46,8 @@ def current_job() -> RunningJob:
         job, index = running.get()
     except LookupError:
         raise RuntimeError(
-            "current_job() was called outside a job: in a slot, use 'async with limit.slot() as j'"
+            "current_job() was called outside a job, or in a worker process. "
+            "A block gets its job from 'async with limit.slot() as job'"
         ) from None
     return job.view(index)
 
@@ -211,7 +213,7 @@ class Work(Ticket):
         retry, delay = self.options.retry or self.share.retry, None
         # An error that merely raced a cancellation is retried, and so is cancelled as it backs
         # off. One raised in answer to it must be seen.
-        last = last or (stopping and _follows(error, admission.loop.cancelled))
+        last = last or (stopping and answers_cancellation(error, admission.loop.cancelled))
         if (
             retry
             and not (last or isinstance(reason, JobCancelled))
@@ -225,6 +227,8 @@ class Work(Ticket):
         if delay is not None and (unfit := admission.unfit(self)) is not None:
             unfit.__context__, error, delay = error, unfit, None
         if delay is None:
+            if self.attempt > 1 and state == FAILED:
+                error.add_note(f"runpool: this was attempt {self.attempt}")
             admission.release(self)
             self.end(state, error)
             return
@@ -274,61 +278,12 @@ def _judge(
     """Tell an attempt's failure from its cancellation."""
     real = without_cancellation(error, cancelled)
     if real is not None:
-        return FAILED, _own_frames_dropped(real)
+        return FAILED, own_frames_dropped(real)
     if stopping:
         return CANCELLED, error
     if reason is not None:
         return CANCELLED if isinstance(reason, JobCancelled) else FAILED, reason
     return FAILED, stray(error)
-
-
-def _follows(error: BaseException, cancelled: type[BaseException]) -> bool:
-    context = error.__context__
-    while context is not None and not isinstance(context, cancelled):
-        context = context.__context__
-    return context is not None or isinstance(error, BaseExceptionGroup)
-
-
-def stray(error: BaseException) -> JobCancelled:
-    failure = JobCancelled("it awaited a future or task that something else cancelled")
-    failure.__cause__ = error
-    return failure
-
-
-def without_cancellation(
-    error: BaseException, cancelled: type[BaseException]
-) -> BaseException | None:
-    """What is left of `error` once cancellation is taken out. An exit request comes out bare."""
-    if not isinstance(error, BaseExceptionGroup):
-        return None if isinstance(error, cancelled) else error
-    exits, _ = error.split((KeyboardInterrupt, SystemExit))
-    if exits is not None:
-        leaf: BaseException = exits
-        while isinstance(leaf, BaseExceptionGroup):
-            leaf = leaf.exceptions[0]
-        return leaf
-    found, rest = error.split(cancelled)
-    return error if found is None else rest
-
-
-def _own_frames_dropped(error: BaseException) -> BaseException:
-    """Start the traceback at the user's code, which also frees the worker's frames."""
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_globals.get("__package__") == __package__:
-        frames = frames.tb_next
-    return error.with_traceback(frames)
-
-
-def reraise(error: BaseException | None) -> None:
-    """Raise a stored error, if there is one, with the context that it had."""
-    if error is None:
-        return
-    context = error.__context__
-    try:
-        raise error
-    finally:
-        error.__context__ = context
-        del error, context
 
 
 @coroutine
@@ -354,7 +309,7 @@ def _drive(job: Work, follow: Callable[[Any], bool] | None) -> Generator[Any, An
                 continue
             # Thrown from outside the except block, or the job would seem to be handling it.
             try:
-                request = context.run(calls.throw, _own_frames_dropped(thrown))
+                request = context.run(calls.throw, own_frames_dropped(thrown))
             finally:
                 del thrown
         if follow is None or not follow(job):

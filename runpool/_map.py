@@ -15,10 +15,11 @@ from outcome import Error, Outcome, Value
 
 from . import _checks as checks
 from ._errors import Aborted, Deadlock, JobCancelled, NotAwaitable
-from ._job import Options, Work, reraise, stray
+from ._job import Options, Work
 from ._limiter import BaseLimiter, refuse_wrapped
 from ._loops import protected
-from ._pool import Pool, add_notes
+from ._pool import Pool
+from ._raising import add_notes, reraise, stray
 from ._slots import is_from_trio
 from ._ticket import CANCELLED
 
@@ -363,7 +364,7 @@ def _is_items(value: object) -> bool:
 def _check_input(fn: object, items: object) -> None:
     if not callable(fn) and _is_items(fn) and callable(items):
         raise TypeError(
-            f"fn must be a function, got a {type(fn).__name__}: the arguments are swapped. "
+            f"fn must be a function, got {type(fn).__name__}: the arguments are swapped. "
             "The function comes first, as in map(fn, items)"
         )
     checks.function(fn)
@@ -371,7 +372,7 @@ def _check_input(fn: object, items: object) -> None:
         remedy = ": call it first" if callable(items) else ""
         remedy = ": await it first" if inspect.isawaitable(items) else remedy
         raise TypeError(
-            f"items must be an iterable or an async iterable, got a {type(items).__name__}{remedy}"
+            f"items must be an iterable or an async iterable, got {type(items).__name__}{remedy}"
         )
 
 

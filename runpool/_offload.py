@@ -22,6 +22,11 @@ from ._errors import RunpoolError
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_BROKEN = (
+    "runpool: the worker process died, or could not import your script. Whatever starts work or "
+    "reads sys.argv must be under 'if __name__ == \"__main__\":'"
+)
+
 _no_cap: anyio.lowlevel.RunVar[anyio.CapacityLimiter] = anyio.lowlevel.RunVar("runpool.no_cap")
 
 
@@ -35,7 +40,7 @@ def _uncapped() -> anyio.CapacityLimiter:
 
 def _check_blocking(name: str, fn: object) -> None:
     if not callable(fn):
-        raise TypeError(f"{name}() takes a function, got a {type(fn).__name__}: do not call it")
+        raise TypeError(f"{name}() takes a function, got {type(fn).__name__}: do not call it")
     if checks.is_async(fn):
         raise TypeError(f"{name}() takes a blocking function, got an async one: pass it as it is")
 
@@ -77,21 +82,21 @@ def in_process(fn: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
         TypeError: ``fn`` cannot be sent to a process.
     """
     _check_blocking("in_process", fn)
-    remedy = "define it at the top level of a module, or use in_thread"
-    _pickled(fn, "the function", remedy)
-    inner: object = fn
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    if getattr(inner, "__module__", None) == "__main__" and not _has_script():
-        raise TypeError(
-            "the function cannot be sent to a process, which has no way to import it from a "
-            f"notebook or prompt: {remedy}"
-        )
+    if "__main__" in sys.modules:  # absent while a worker process imports the script
+        _check_sendable(fn)
 
     @functools.wraps(fn, updated=())
     async def remote(*args: P.args, **kwargs: P.kwargs) -> R:
+        if "__main__" not in sys.modules:
+            raise RuntimeError("a worker process tried to start work as it imported the script")
         call = _pickled((fn, args, kwargs), "an argument", "pass plain data")
-        reply = await anyio.to_process.run_sync(_serve, call, cancellable=True, limiter=_uncapped())
+        try:
+            reply = await anyio.to_process.run_sync(
+                _serve, call, cancellable=True, limiter=_uncapped()
+            )
+        except anyio.BrokenWorkerProcess as broken:
+            broken.add_note(_BROKEN)
+            raise
         value, error = pickle.loads(reply)
         if error is not None:
             raise error
@@ -100,8 +105,17 @@ def in_process(fn: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
     return remote
 
 
-def _has_script() -> bool:
-    return os.path.isfile(getattr(sys.modules["__main__"], "__file__", ""))
+def _check_sendable(fn: object) -> None:
+    remedy = "define it at the top level of a module, or use in_thread"
+    _pickled(fn, "the function", remedy)
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    script = getattr(sys.modules["__main__"], "__file__", "")
+    if getattr(fn, "__module__", None) == "__main__" and not os.path.isfile(script):
+        raise TypeError(
+            "the function cannot be sent to a process, which has no way to import it from a "
+            f"notebook or prompt: {remedy}"
+        )
 
 
 def _pickled(value: object, what: str, remedy: str) -> bytes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
@@ -17,9 +16,10 @@ from . import _checks as checks
 from . import _deadlock as deadlock
 from ._admission import Admission
 from ._errors import JobCancelled
-from ._job import Source, Work, reraise, without_cancellation
+from ._job import Source, Work
 from ._limiter import BaseLimiter
 from ._loops import Bell, Task, overdue, protected
+from ._raising import add_notes, reraise, without_cancellation
 from ._ticket import DEFAULT_CAP, GRANTED, Sleeper
 
 # More idle workers than this exit, so a burst does not leave its tasks behind.
@@ -42,7 +42,7 @@ class Pool(Source):
         if limiter is not None and not isinstance(limiter, BaseLimiter):
             raise TypeError(
                 f"limiter must be a Limiter or a connected RedisLimiter, got {checks.show(limiter)}"
-                ": a number goes in concurrency=, and a CapacityLimiter in Limiter(...)"
+                ": a number goes in concurrency=, and a Rate or CapacityLimiter in a Limiter(...)"
             )
         super().__init__(
             Admission() if limiter is None else limiter._admission,
@@ -344,9 +344,3 @@ class Pool(Source):
     async def _keep_time(self) -> None:
         while self.open:
             await self.admission.wait(self)
-
-
-def add_notes(error: BaseException, others: list[BaseException]) -> None:
-    for other in others:
-        text = "".join(traceback.format_exception(other)).rstrip()
-        error.add_note(f"runpool: another error was raised while stopping:\n{text}")

@@ -39,7 +39,7 @@ class Bar:
         # A notebook's stderr is no terminal, but it can redraw a line.
         if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
             self._bar = self._tqdm(
-                desc=self._label, total=self._total, unit="job", dynamic_ncols=True, smoothing=0
+                desc=self._label, total=self._total, unit="", dynamic_ncols=True, smoothing=0
             )
         while True:
             await anyio.sleep(_LOG_LINE if self._bar is None else _REDRAW)
@@ -53,7 +53,8 @@ class Bar:
     def _draw(self) -> None:
         batch = self._batch
         done = batch.succeeded + batch.failed
-        counts = f"failed={batch.failed}, running={batch.active}, retrying={len(batch.delayed)}"
+        named = {"failed": batch.failed, "running": batch.active, "retrying": len(batch.delayed)}
+        counts = ", ".join(f"{name}={n}" for name, n in named.items() if n)  # room for the bar
         if self._bar is not None:
             self._bar.n = done
             self._bar.set_postfix_str(counts)
@@ -64,7 +65,7 @@ class Bar:
                 time.monotonic() - self._began,
                 prefix=self._label or "",
                 ascii=True,
-                unit="job",
+                unit="",
                 postfix=counts,
             )
             print(line, file=sys.stderr, flush=True)

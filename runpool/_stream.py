@@ -14,9 +14,10 @@ from outcome import Error, Outcome, Value
 
 from . import _checks as checks
 from ._deadlock import Search
-from ._job import Work, reraise
+from ._job import Work
 from ._loops import protected
 from ._map import AHEAD, Batch, settled_of
+from ._raising import reraise
 
 R = TypeVar("R")
 
@@ -142,3 +143,5 @@ class StreamBlock(AbstractAsyncContextManager[AsyncIterator[R], None]):
             "a stream must be entered first, so that its jobs end with the block: write "
             "'async with stream_concurrent(...) as results:' and then 'async for x in results:'"
         )
+
+    __await__ = __aiter__

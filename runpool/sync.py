@@ -3,6 +3,9 @@
 Each call blocks until its batch is done. ``fn`` may be async or plain; plain ones run in
 threads. The batch runs on an asyncio loop in a thread of its own, so these also work where a
 loop is already running. Ctrl-C cancels the batch, waits for its jobs and is then raised.
+
+A thread cannot be killed, so ``timeout`` does not stop a plain function. To give up on one, pass
+``in_thread(fn, abandon_on_cancel=True)``.
 """
 
 from __future__ import annotations
@@ -24,11 +27,10 @@ from outcome import Error, Value
 from . import _calls
 from . import _checks as checks
 from ._checks import Seconds
-from ._job import reraise
 from ._limiter import Limiter, refuse_wrapped
 from ._map import Items, Settled
 from ._offload import in_thread
-from ._pool import add_notes
+from ._raising import add_notes, reraise
 from ._retry import Retry
 
 __all__ = ["for_each", "map_concurrent", "map_settled"]

@@ -75,6 +75,8 @@ def test_numbers_in_other_spellings():
         (partial(Rate, 1, smooth="no"), "smooth must be"),
         (partial(Bucket, 0), "capacity must be"),
         (partial(Bucket, 1, refill=0), "refill must be"),
+        (partial(Limiter, Rate(1)), "a Rate goes in a Limiter's rate="),
+        (partial(Queue, Limiter()), "a Limiter goes in limiter="),
         (partial(Limiter, rate=10), r"rate must be a Rate.*Rate\(100"),
         (partial(Limiter, rate="10/s"), "rate must be a Rate"),
         (partial(Limiter, per_key_rate=[Rate(1), 2]), "per_key_rate must be"),

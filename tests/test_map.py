@@ -128,6 +128,18 @@ async def test_of_two_failures_in_one_tick_the_second_goes_in_the_notes(clock):
     assert "in job" in notes(caught.value)
 
 
+async def test_many_like_errors_are_all_noted_but_not_all_with_tracebacks(clock):
+    async def job(item):
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(item + 1)
+        raise (KeyError if item == 9 else ValueError)(item)
+
+    with pytest.raises(ValueError) as caught:
+        await for_each(job, range(10))
+    assert all(f"Error: {item}" in notes(caught.value) for item in range(1, 10))
+    assert notes(caught.value).count("Traceback") == 4
+
+
 async def test_one_error_raised_by_many_jobs_is_noted_once(clock):
     error = ValueError()
 

@@ -121,11 +121,14 @@ def test_a_scripts_own_function_is_sent_but_not_a_prompts(tmp_path):
     code = (
         "import runpool\n"
         "def double(n): return 2 * n\n"
+        "work = runpool.in_process(double)\n"
         "if __name__ == '__main__':\n"
-        "    print(runpool.sync.map_concurrent(runpool.in_process(double), [1, 2]))"
+        "    print(runpool.sync.map_concurrent(work, [1, 2]))"
     )
     (script := tmp_path / "script.py").write_text(code)
     run = partial(subprocess.run, capture_output=True, text=True)
     result = run([sys.executable, "-W", "error", script])
     assert (result.stdout, result.stderr) == ("[2, 4]\n", "")
+    script.write_text(code.replace("if __name__ == '__main__'", "if True"))
+    assert 'must be under \'if __name__ == "__main__"' in run([sys.executable, script]).stderr
     assert "notebook or prompt" in run([sys.executable, "-c", code]).stderr

@@ -20,9 +20,9 @@ async def test_a_terminal_shows_done_of_total_and_the_counts(clock, monkeypatch)
     probe, retry = Probe(lambda n: n, fail={1}), Retry(2, backoff=1, jitter=False)
     await map_settled(probe, [1, 5, 5], retry=retry, progress="pages")
     frames = screen.getvalue().split("\r")
-    assert any("0/3" in each and "failed=0, running=2, retrying=1" in each for each in frames)
-    assert any("1/3" in each and "failed=1, running=2, retrying=0" in each for each in frames)
-    assert re.match(r"pages: 100%.*3/3 \[\d\d:\d\d<.*job.*failed=1, running=0.*\n", frames[-1])
+    assert any("0/3" in each and "running=2, retrying=1]" in each for each in frames)
+    assert any("1/3" in each and "failed=1, running=2]" in each for each in frames)
+    assert re.match(r"pages: 100%.*3/3 \[\d\d:\d\d<.*s.*, failed=1\] *\n", frames[-1])
     assert not any("tqdm" in type(thread).__module__ for thread in threading.enumerate())
 
 
@@ -40,7 +40,8 @@ async def test_the_bar_is_closed_however_the_batch_ends(clock, monkeypatch, endi
         async with stream_concurrent(probe, iter([1, 2, 3]), **options) as results:
             await anext(results)
     last = screen.getvalue().split("\r")[-1]
-    assert re.match(rf"{1 + (ending == 'failure')}job .*running=0, retrying=0\] *\n$", last)
+    assert re.match(rf"{1 + (ending == 'failure')} \[.*\] *\n$", last)
+    assert "running" not in last
 
 
 async def test_a_log_file_gets_a_line_a_minute_and_one_at_the_end(clock, capsys):
@@ -52,7 +53,7 @@ async def test_a_log_file_gets_a_line_a_minute_and_one_at_the_end(clock, capsys)
 async def test_an_input_whose_length_is_unknown_or_too_large(clock, capsys):
     with anyio.move_on_after(1.5):
         await for_each(Probe(), range(10**30), concurrency=1, progress=True)
-    assert capsys.readouterr().err.startswith("1job")
+    assert capsys.readouterr().err.startswith("1 [")
 
 
 async def test_without_tqdm_it_says_what_to_install_before_any_job(clock, monkeypatch):

@@ -74,6 +74,7 @@ async def test_delays_double_up_to_the_most_and_the_last_error_is_raised(clock, 
         await way(job, limit, retry=Retry(5, backoff=1, max_backoff=5, jitter=False))
     assert starts == [(1, 0), (2, 1), (3, 3), (4, 7), (5, 12)]
     assert caught.value.__context__ is None
+    assert "runpool: this was attempt 5" in caught.value.__notes__
     assert (limit.statistics().failed, idle(limit)) == (1, True)
 
 

@@ -63,7 +63,7 @@ class Connector:
             self._client = url
         else:
             raise TypeError(
-                "url must be a Redis URL or a function that makes a new coredis client, got a "
+                "url must be a Redis URL or a function that makes a new coredis client, got "
                 f"{type(url).__name__}: a lost connection needs a fresh client, so pass a lambda"
             )
 

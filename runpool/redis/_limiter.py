@@ -13,9 +13,9 @@ import anyio
 from .. import _checks as checks
 from .._checks import Seconds
 from .._events import Statistics
-from .._job import reraise, without_cancellation
 from .._limiter import BaseLimiter, Limiter, pause_length
 from .._loops import current_loop
+from .._raising import reraise, without_cancellation
 from .._rates import Rates, bucket_for, rate_list
 from . import _wire as wire
 from ._client import ClientFactory, Connector

@@ -48,7 +48,7 @@ def key(value: Hashable) -> str:
         return f"e.{text(type(value).__name__)}.{text(value.name)}"
     raise TypeError(
         "a key that is shared through Redis must be a string, bytes, a number, a UUID, an enum "
-        f"member or a tuple of those, got a {type(value).__name__}: pass str(...) of it"
+        f"member or a tuple of those, got {type(value).__name__}: pass str(...) of it"
     )
 
 
