@@ -9,7 +9,7 @@ then the grant can be recalled or withdrawn, and has cost nothing.
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 from itertools import count
 
 from . import _checks as checks
@@ -417,12 +417,16 @@ class Admission(Ledger):
             self._enline(ticket)
             ticket.share.requeued(ticket)
 
-    def pause(self, seconds: float, ticket: Ticket | None = None) -> None:
-        """Pause everything, or just the key of `ticket` if it has one."""
+    def pause(self, seconds: float, key: Hashable = None) -> None:
+        """Pause everything, or just one key."""
         now = self.clock.now()
         self.clock.keep(now)
-        paused = self if ticket is None or ticket.gate is None else ticket.gate
-        paused.paused_until = max(paused.paused_until, now + seconds)
+        if key is None:
+            self.paused_until = max(self.paused_until, now + seconds)
+        else:
+            gate = self.keys.join(key)
+            gate.paused_until = max(gate.paused_until, now + seconds)
+            self.keys.leave(gate, now)
         self.recall()
         self.dispatch()
 

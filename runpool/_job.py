@@ -246,7 +246,7 @@ class Work(Ticket):
         if self.share.private and error._obeyed:
             return False
         error._obeyed = not self.share.private
-        self.share.admission.pause(error.seconds, self)
+        self.share.admission.pause(error.seconds, self.key)
         return True
 
     def end(self, state: int, error: BaseException | None) -> None:

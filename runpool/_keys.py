@@ -35,13 +35,16 @@ class Keys:
     def join(self, key: Hashable) -> Gate:
         gate = self.gates.get(key)
         if gate is None:
-            gate = self.gates[key] = Gate(key, Meters(self.rates) if self.rates else None)
+            gate = self.gates[key] = Gate(key, self._new_meters())
             self._most = max(self._most, len(self.gates))
         elif not gate.users and gate.timer is not None:
             self.expiry.remove(gate.timer)
             gate.timer = None
         gate.users += 1
         return gate
+
+    def _new_meters(self) -> Meters | None:
+        return Meters(self.rates) if self.rates else None
 
     def leave(self, gate: Gate, now: float) -> None:
         gate.users -= 1

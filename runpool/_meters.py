@@ -10,6 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
 from ._rates import Bucket, Rate, RateList
 
@@ -245,7 +246,15 @@ class Meters:
         for before in old.each:
             before.advance(now)
             uses.update(dict.fromkeys(before.log))
+        # A bucket takes over from its double if it has one, and else from another of its unit.
         tanks = [before for before in old.each if isinstance(before, Tank)]
+        twins: dict[Meter, Tank] = {}
+        for alike in (attrgetter("unit", "capacity", "refill", "span"), attrgetter("unit")):
+            for meter in self.each:
+                if isinstance(meter, Tank) and meter not in twins:
+                    for tank in [each for each in tanks if alike(each) == alike(meter)][:1]:
+                        twins[meter] = tank
+                        tanks.remove(tank)
         for meter in self.each:
             timed = []
             for use in uses:
@@ -257,8 +266,7 @@ class Meters:
             for time, use in sorted(timed, key=lambda pair: pair[0]):
                 meter.record(use, time)
             if isinstance(meter, Tank):
-                if twin := next((tank for tank in tanks if tank.unit == meter.unit), None):
-                    tanks.remove(twin)
+                if twin := twins.get(meter):
                     meter.level = meter.capacity - (twin.capacity - twin.level)
                     meter.drained_at = twin.drained_at
                     meter.stepped_at = twin.stepped_at if twin.refill else now

@@ -30,7 +30,7 @@ async def counts(limit, active, pending):
 
 
 async def is_free(limit, **options):
-    with suppress(anyio.WouldBlock):
+    with suppress(anyio.WouldBlock, StoreUnavailable):
         async with limit.slot(wait=False, **options):
             return True
     return False

@@ -15,10 +15,10 @@ import anyio
 import pytest
 from helpers import Probe, echo, idle
 from loops import run
-from redis_helpers import Worker, connect, counts, is_free, until
+from redis_helpers import Worker, connect, counts, is_free, proxy_to, until
 from sweep import WAYS, cancel_after
 
-from runpool import Bucket, Limiter, Queue, Rate, RetryAfter, RunpoolError, for_each
+from runpool import Bucket, Limiter, Queue, Rate, RetryAfter, RunpoolError, for_each, map_concurrent
 from runpool.redis import LeaseLost, RedisLimiter, StoreUnavailable
 
 
@@ -212,7 +212,7 @@ async def test_keys_are_versioned_share_one_tag_and_expire(two_backends, redis):
     assert all(key.startswith(("runpool:1:{t}:", "runpool:1:{other}:")) for key in keys)
     await until(lambda: echo(redis.cli("DBSIZE") == "1"), 5)
     budget = redis.cli("KEYS", "*")
-    assert ("bucket" in budget, redis.cli("TTL", budget)) == (True, "-1")
+    assert ("budget" in budget, redis.cli("TTL", budget)) == (True, "-1")
 
 
 async def test_a_scripts_work_does_not_grow_with_a_rate_or_a_cost(two_backends, redis):
@@ -264,6 +264,31 @@ async def test_names_keys_and_units_stay_text_and_never_collide(two_backends, re
                 assert await is_free(limit) == expected
 
 
+async def test_a_stopped_waiter_does_not_keep_other_keys_waiting(two_backends, redis):
+    options, probe = {"per_key_rate": Rate(1, per=0.1), "lease": 6}, Probe(0)
+    async with connect(redis, **options) as limit, proxy_to(redis) as proxy:
+        async with connect(proxy, **options) as other, anyio.create_task_group() as group:
+            group.start_soon(lambda: for_each(echo, range(99), limiter=other, key="a"))
+            await anyio.sleep(0.25)
+            proxy.blocked = True
+            proxy.drop()
+            with anyio.fail_after(3.5):  # a heartbeat for each would take seven seconds
+                await for_each(probe, range(8), limiter=limit, key="b")
+            group.cancel_scope.cancel()
+
+
+async def test_an_impatient_job_is_not_refused_because_the_script_took_a_break(two_backends, redis):
+    async with connect(redis, rate=Rate(400, per=0.6, unit="t")) as limit:
+        free = await map_concurrent(
+            lambda _: is_free(limit, cost={"t": 1}), range(399), concurrency=399
+        )
+        assert all(free)
+        await anyio.sleep(0.4)
+        assert await is_free(limit, cost={"t": 1})
+        await anyio.sleep(0.3)
+        assert await is_free(limit, cost={"t": 399})
+
+
 async def test_a_long_queue_sends_redis_only_what_it_has_room_for(real_clock, redis):
     async with connect(redis, concurrency=2) as a, connect(redis, concurrency=2) as b:
         async with Queue(3, limiter=a) as queue:
@@ -290,6 +315,7 @@ async def test_a_long_queue_sends_redis_only_what_it_has_room_for(real_clock, re
                 "redis://",
                 "redis://u:hunter/2@h",
                 "redis://u:1#hunter@h",
+                "redis://u:1?hunter@h",
             )
         ],
     ],

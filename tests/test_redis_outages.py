@@ -9,7 +9,17 @@ from helpers import Probe, echo, idle
 from redis_helpers import Worker, connect, counts, is_free, proxy_to, until
 from redis_servers import Server
 
-from runpool import Bucket, Limiter, Rate, Retry, RetryAfter, current_job, for_each, map_settled
+from runpool import (
+    Bucket,
+    Limiter,
+    Queue,
+    Rate,
+    Retry,
+    RetryAfter,
+    current_job,
+    for_each,
+    map_settled,
+)
 from runpool.redis import LeaseLost, StoreUnavailable
 
 FAILURES = pytest.mark.parametrize(
@@ -126,6 +136,101 @@ async def test_or_they_use_a_local_limiter_meanwhile(two_backends, redis, fail, 
             await counts(limit, 1, 0)
             await for_each(probe, range(8), limiter=limit, cost=cost)
     assert (probe.peak, idle(local)) == (4, True)
+
+
+@pytest.mark.parametrize("on_outage", ["wait", "raise", "local"])
+async def test_jobs_that_came_and_went_in_an_outage_leave_nothing(two_backends, redis, on_outage):
+    options = {"on_outage": Limiter() if on_outage == "local" else on_outage, "lease": 2}
+    async with connect(redis, concurrency=2, **options) as limit:
+        redis.freeze()
+        with anyio.move_on_after(2):
+            async with anyio.create_task_group() as group:
+                for _ in range(3):
+                    group.start_soon(lambda: map_settled(echo, [0], limiter=limit))
+                    await anyio.sleep(0.05)
+        redis.thaw()
+        await until(lambda: is_free(limit, weight=2), 5)
+        await counts(limit, 0, 0)
+
+
+async def test_a_waiter_that_was_granted_while_cut_off_spends_nothing(two_backends, redis):
+    async with proxy_to(redis) as proxy, connect(proxy, rate=Bucket(1)) as limit:
+        async with connect(redis, rate=Bucket(1)) as other, anyio.create_task_group() as group:
+            await other.pause()
+            group.start_soon(limit.run, echo)
+            await counts(other, 0, 1)
+            proxy.blocked = True
+            proxy.drop()
+            with pytest.raises(StoreUnavailable):
+                await limit.statistics()
+            await other.resume()
+            await counts(other, 1, 0)
+            group.cancel_scope.cancel()
+        proxy.blocked = False
+        await counts(limit, 0, 0)
+        assert await is_free(limit)
+
+
+async def test_a_long_queue_is_refused_job_by_job(two_backends, redis):
+    errors = []
+    async with connect(redis, concurrency=2, on_outage="raise") as limit:
+        async with Queue(limiter=limit, on_error=lambda _, error: errors.append(error)) as queue:
+            redis.kill()
+            for _ in range(2000):
+                queue.add(echo)
+    assert [type(error) for error in errors] == [StoreUnavailable] * 2000
+
+
+@pytest.mark.parametrize("granted_by", ["redis", "fallback", "fallback, raised early"])
+async def test_retry_after_holds_on_either_side_of_an_outage(two_backends, redis, granted_by):
+    async def back():
+        redis.start()
+        await counts(limit, 0, 0) if "early" in granted_by else await counts(limit, 1, 0)
+
+    async with connect(redis, lease=3, on_outage=Limiter()) as limit:
+        if granted_by != "redis":
+            redis.kill()
+        with pytest.raises(RetryAfter):
+            async with limit.slot(key="k"):
+                if granted_by == "redis":
+                    redis.kill()
+                elif granted_by == "fallback":
+                    await back()
+                raise RetryAfter(30)
+        if "early" in granted_by:
+            await back()
+        await limit.run(echo, key="other")
+        assert not await is_free(limit, key="k")
+
+
+async def test_grants_that_a_cut_off_process_missed_do_not_start_together(two_backends, redis):
+    options, probe = {"rate": Rate(1, per=0.1), "lease": 12}, Probe(0)
+    async with proxy_to(redis) as proxy, connect(proxy, **options) as limit:
+        async with connect(redis, **options) as other, anyio.create_task_group() as group:
+            group.start_soon(lambda: for_each(probe, range(8), limiter=limit))
+            await until(lambda: echo(probe.starts))
+            proxy.blocked = True
+            proxy.drop()
+            await counts(other, 5, 2)
+            proxy.blocked = False
+    assert probe.times[-1] - probe.times[1] > 0.5
+
+
+async def test_an_outage_neither_loses_nor_repeats_a_charge_or_a_failed_call(two_backends, redis):
+    options = {"rate": Bucket(10, unit="t"), "lease": 1.2}
+    async with proxy_to(redis) as proxy, connect(proxy, **options) as limit:
+        async with connect(redis, **options) as other:
+            for lapses, real in [(False, 4), (True, 1)]:
+                async with limit.slot(cost={"t": 1}) as job:
+                    proxy.blocked = True
+                    proxy.drop()
+                    with pytest.raises(StoreUnavailable):
+                        await limit.pause()
+                    job.correct_cost(t=real)
+                    await counts(other, 0 if lapses else 1, 0)
+                    proxy.blocked = False
+                    await counts(limit, 1, 0)
+        assert [await is_free(limit, cost={"t": n}) for n in (6, 5)] == [False, True]
 
 
 async def test_a_short_outage_harms_no_job(two_backends, redis, caplog):

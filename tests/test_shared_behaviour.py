@@ -288,6 +288,29 @@ async def test_live_changes(kit):
     kit.check([0, 1, 3], [5, 2, 1])
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (Rate(2, per=60), [Rate(99, per=0.01), Rate(2, per=60)]),
+        ([Rate(99, per=0.01), Rate(2, per=60)], Rate(2, per=60)),
+        ([Rate(99, per=0.01), Rate(5, per=60)], Rate(2, per=30)),
+        (Rate(2, per=0.01, from_finish=True), Rate(1, per=60, from_finish=True)),
+        (Bucket(2), [Bucket(99, refill=99, every=0.01), Bucket(2)]),
+        (Bucket(2), Bucket(2, refill=1, every=T)),
+    ],
+)
+@shared
+async def test_a_live_change_forgets_no_use(kit, before, after):
+    async with kit.limiter(rate=before) as limit:
+        await limit.run(echo)
+        async with limit:
+            await anyio.sleep(1.5 * T)
+            await kit.set(limit, "rate", after)
+        with pytest.raises(anyio.WouldBlock):
+            async with limit.slot(wait=False):
+                pass
+
+
 @shared
 async def test_clear_queue_deadlock_timeouts_and_events(kit):
     async def waiter():

@@ -83,7 +83,7 @@ class Connector:
         try:
             parts = urlsplit(url)
             place = parts.path if parts.scheme == "unix" else parts.hostname and parts.port != 0
-            stray_at = parts.scheme != "unix" and "@" in parts.path + parts.fragment
+            stray_at = parts.scheme != "unix" and "@" in parts.path + parts.query + parts.fragment
             valid = parts.scheme in ("redis", "rediss", "unix") and place and not stray_at
         except ValueError:
             valid = False

@@ -157,6 +157,7 @@ class RedisLimiter(BaseLimiter):
     async def resume(self) -> None:
         """End a pause, that of a `RetryAfter` without a key included."""
         await self._request("resume")
+        self._admission.resume()
 
     async def refill(self, amount: float, *, unit: str | None = None) -> None:
         """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""

@@ -1,4 +1,4 @@
-"""The conversation with Redis: batches, heartbeats, the lease and reconnection.
+"""The conversation with Redis: ops, heartbeats, the lease and reconnection.
 
 `step.lua` describes the protocol. Everything here runs in shielded background tasks, so a
 user's cancellation never lands in the middle of a command.
@@ -20,7 +20,7 @@ from .._loops import Loop, protected
 from . import _wire as wire
 from ._client import Connection, Connector
 
-_MOST_OPS = 512  # in one call
+_MOST_OPS = 256  # in one call
 
 
 class StoreUnavailable(RunpoolError):
@@ -54,10 +54,9 @@ class Link:
         self._id = uuid.uuid4().hex[:16]
         self._keys = [wire.prefix(name) + part for part in ("state", "order", "leases", "timers")]
 
-        self._outbox: list[list[Any]] = []
-        self._batch: list[list[Any]] | None = None  # sent and not acknowledged; numbered `_seq`
-        self._seq = self._round = 0
-        self._posted = self._acknowledged = 0  # how many ops, ever
+        self._outbox: list[list[Any]] = []  # ops, until Redis acknowledges them
+        self._acknowledged = 0  # how many it has, ever; so each op has a number
+        self._round = 0
         self._epoch: str | None = None  # of the state in Redis; None until we have joined
         self._unsure = True  # whether the next call must sync
         self._valid_until = -math.inf  # no one else can have been given our slots before this
@@ -77,7 +76,6 @@ class Link:
 
     def send(self, *op: Any) -> None:
         self._outbox.append(list(op))
-        self._posted += 1
         self._bell.ring()
 
     async def joined(self) -> None:
@@ -91,11 +89,14 @@ class Link:
         await self._loop.checkpoint()
         if self.trouble is None:
             self.send(*op)
-            posted = self._posted
-            while self.trouble is None:
-                if self._acknowledged >= posted:
-                    return
-                await self._changed.wait(self._loop)
+            sent, number = self._outbox[-1], self._acknowledged + len(self._outbox)
+            try:
+                while self.trouble is None:
+                    if self._acknowledged >= number:
+                        return
+                    await self._changed.wait(self._loop)
+            finally:
+                sent[:] = ["look"]  # whoever was told that it failed does not want it done later
         raise self.unavailable()
 
     def unavailable(self) -> StoreUnavailable:
@@ -105,7 +106,7 @@ class Link:
         """Give back everything, if Redis is there, and let `run` end."""
         self._scope.deadline = anyio.current_time() + (0 if self.trouble else 2 * self._timeout)
         self._closing, self.trouble = True, "its 'async with' block has ended"
-        if self._epoch is None and self._seq == 0:
+        if self._epoch is None and self._round == 0:
             self._scope.cancel()
         self._bell.ring()
         self._changed.wake()
@@ -179,21 +180,19 @@ class Link:
             self._unsure = False
             self._round += 1
             self.trouble = self.trouble if self._closing else None
-            call |= {"sync": self._listener.declare(), "overwrite": self._overwrite}
-        if self._batch is None:
-            self._batch, self._outbox = self._outbox[:_MOST_OPS], self._outbox[_MOST_OPS:]
-            self._seq += 1
+            call["sync"], call["overwrite"] = self._listener.declare(), self._overwrite
+        # A sync describes the present, so every op that led to it must come first.
+        call["ops"] = self._outbox[: None if "sync" in call else _MOST_OPS]
         if self._epoch is not None:
             call["epoch"] = self._epoch
         if self._wake_at <= now:
             self._wake_at = math.inf
         return call | {
-            "seq": self._seq,
+            "acknowledged": self._acknowledged,
             "round": self._round,
-            "ops": self._batch,
             "heartbeat": self._heartbeat,
             "limits": self._listener.limits.text,
-            "leave": self._closing and not self._outbox,
+            "leave": self._closing and len(call["ops"]) == len(self._outbox),
         }
 
     def _answered(self, call: dict[str, Any], reply: dict[str, Any], sent_at: float) -> bool:
@@ -212,7 +211,8 @@ class Link:
         if self._logged:
             logger.warning("limiter %r has Redis back", self.name)
         self._acknowledged += len(call["ops"])
-        self._batch, self._failures, self._logged = None, 0, False
+        del self._outbox[: len(call["ops"])]
+        self._failures, self._logged = 0, False
         self._epoch, self.latest = reply["epoch"], reply
         self._beat_at = self._remind(sent_at + self._heartbeat)
         self._valid_until, self._leased = sent_at + 0.9 * self._lease, True

@@ -7,7 +7,7 @@ reserves its room and is then *asking*, until Redis grants it.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import count
 from operator import attrgetter
 from typing import Any, Literal
@@ -19,6 +19,7 @@ from .._errors import RunpoolError
 from .._events import Board
 from .._keys import Keys
 from .._ticket import ASKING, GRANTED, WAITING, Gate, Share, Ticket
+from .._timers import Timers
 from . import _wire as wire
 from ._link import Link
 from ._standby import Standby
@@ -32,12 +33,14 @@ class _RemoteKeys(Keys):
     """Redis keeps the keys' limits. Here a key is closed while Redis has parked a ticket of it,
     so that a busy key's tickets do not use up the room of a map or queue."""
 
-    parked: dict[Gate, dict[Ticket, None]]
+    def __init__(
+        self, limits: wire.Limits, timers: Timers, enline: Callable[[Ticket], None]
+    ) -> None:
+        super().__init__(limits.per_key, limits.per_key_rate, timers, enline)
+        self.parked: dict[Gate, dict[Ticket, None]] = {}
 
-    def join(self, key: Hashable) -> Gate:
-        gate = super().join(key)
-        gate.meters = None
-        return gate
+    def _new_meters(self) -> None:
+        return None
 
     def admits(self, ticket: Ticket, gate: Gate, now: float) -> bool:
         ahead = self.parked.get(gate, ()) if ticket.share.cap < math.inf else ()
@@ -59,20 +62,19 @@ class RemoteAdmission(Admission):
         super().bind()
         self.link = link
         self.rates = limits.rate
-        self.keys = self._keys = _RemoteKeys(
-            limits.per_key, limits.per_key_rate, self.timers, self._enline
-        )
-        self._keys.parked = {}
+        self.keys: _RemoteKeys = _RemoteKeys(limits, self.timers, self._enline)
         self._on_outage = on_outage
         self._standby = on_outage if isinstance(on_outage, Standby) else None
         self._cancel_on_lease_lost = cancel_on_lease_lost
-        self._closed = self._limited = False
+        self._closed = self._limited = self._refusing = False
         self._version = -1
         self._weight = 0
         # Each time that a ticket asks it gets a new token, so late news finds nothing.
         self._count = count()
         self._tokens: dict[Ticket, int] = {}  # asking, granted or running
         self._tickets: dict[int, Ticket] = {}
+        self._sent: set[Ticket] = set()  # those that Redis may know of
+        self._pauses: dict[str, float] = {}  # by key: the ends of those asked for in an outage
         self._asking: dict[Share, dict[Ticket, bool]] = {}  # and whether it has room reserved
         self._refusals: dict[Ticket, Exception] = {}
 
@@ -124,15 +126,25 @@ class RemoteAdmission(Admission):
         if ticket.gate is not None:
             self.keys.reopen(ticket.gate)
         if self.link.trouble is None:
-            self.link.send("ask", wire.ticket(token, ticket, running=False))
+            self._ask(ticket)
         else:
             self._do_without(ticket)
 
+    def _ask(self, ticket: Ticket) -> None:
+        self._sent.add(ticket)
+        self.link.send("ask", wire.ticket(self._tokens[ticket], ticket, running=False))
+
     def _dispatch(self, now: float) -> None:
         super()._dispatch(now)
-        refusals, self._refusals = self._refusals, {}
-        if refusals := {t: error for t, error in refusals.items() if t.state == ASKING}:
-            self.drop(refusals)
+        if self._refusing:  # each refusal makes room for the next: loop, and do not recurse
+            return
+        self._refusing = True
+        try:
+            while self._refusals:
+                refusals, self._refusals = self._refusals, {}
+                self.drop({t: error for t, error in refusals.items() if t.state == ASKING})
+        finally:
+            self._refusing = False
 
     def _unreserve(self, ticket: Ticket) -> None:
         asking, share = self._asking[ticket.share], ticket.share
@@ -146,10 +158,10 @@ class RemoteAdmission(Admission):
         del self._asking[ticket.share][ticket]
         if not self._asking[ticket.share]:
             del self._asking[ticket.share]
-        if (gate := ticket.gate) is not None and ticket in self._keys.parked.get(gate, ()):
-            del self._keys.parked[gate][ticket]
-            if not self._keys.parked[gate]:
-                del self._keys.parked[gate]
+        if (gate := ticket.gate) is not None and ticket in self.keys.parked.get(gate, ()):
+            del self.keys.parked[gate][ticket]
+            if not self.keys.parked[gate]:
+                del self.keys.parked[gate]
             self.keys.reopen(gate)
 
     def _forget(self, ticket: Ticket, op: str) -> None:
@@ -157,7 +169,8 @@ class RemoteAdmission(Admission):
         del self._tickets[token]
         if self._standby is not None:
             self._standby.dismiss(ticket)
-        if self.link.trouble is None:  # else the next sync will say so
+        if ticket in self._sent:
+            self._sent.remove(ticket)
             self.link.send(op, str(token))
 
     def _unline(self, ticket: Ticket) -> None:
@@ -202,19 +215,30 @@ class RemoteAdmission(Admission):
     def _correct(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
         if self._standby is not None:
             self._standby.correct(ticket, amounts)
-        if self.link.trouble is None:
+        if ticket in self._sent:
             self.link.send("correct", str(self._tokens[ticket]), wire.cost(amounts))
 
-    def pause(self, seconds: float, ticket: Ticket | None = None) -> None:
-        assert ticket is not None  # the limiter's own pause() asks Redis directly
-        if self._standby is None or not self._standby.pause(seconds, ticket):
-            self.link.send("pause", wire.key(ticket.key), seconds)
-            self.recall()
+    def pause(self, seconds: float, key: Hashable = None) -> None:
+        if self._standby is not None:  # an outage may begin before the pause ends
+            self._standby.pause(seconds, key)
+        if self.link.trouble is None:
+            self.link.send("pause", wire.key(key), seconds)
+        else:
+            until = self.clock.now() + seconds
+            self._pauses[wire.key(key)] = max(self._pauses.get(wire.key(key), until), until)
+        self.recall()
+
+    def resume(self) -> None:
+        if self._standby is not None:
+            self._standby.resume()
 
     # What the link reports
 
     def declare(self) -> list[dict[str, Any]]:
-        self._version = -1
+        self._version, self._sent = -1, set(self._tokens)
+        while self._pauses:
+            key, until = self._pauses.popitem()
+            self.link.send("pause", key, until - self.clock.now())
         if self._standby is not None:
             self._standby.dismiss_waiting()
         return [wire.ticket(token, t, t.state >= GRANTED) for t, token in self._tokens.items()]
@@ -232,6 +256,8 @@ class RemoteAdmission(Admission):
                 self._accept(ticket)
             elif what == "parked":
                 self._park(ticket)
+            elif what == "ask again":
+                self._ask(ticket)
             elif what == "refused":
                 self._refusals[ticket] = anyio.WouldBlock()
             else:
@@ -256,7 +282,7 @@ class RemoteAdmission(Admission):
     def _park(self, ticket: Ticket) -> None:
         assert ticket.gate is not None
         self._unreserve(ticket)
-        self._keys.parked.setdefault(ticket.gate, {})[ticket] = None
+        self.keys.parked.setdefault(ticket.gate, {})[ticket] = None
         ticket.share.nudge()
 
     def _adopt(self, stored: str) -> None:

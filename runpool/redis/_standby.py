@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import anyio
 import anyio.abc
@@ -64,10 +64,13 @@ class Standby:
         if self.serves(ticket):
             self._admission.correct(self._doubles[ticket][0], self._counted(amounts))
 
-    def pause(self, seconds: float, ticket: Ticket) -> bool:
-        if served := self.serves(ticket):
-            self._admission.pause(seconds, self._doubles[ticket][0])
-        return served
+    def pause(self, seconds: float, key: Hashable) -> None:
+        self._admission.bind()
+        self._admission.pause(seconds, key)
+
+    def resume(self) -> None:
+        self._admission.bind()
+        self._admission.resume()
 
     def dismiss(self, ticket: Ticket) -> None:
         if ticket in self._doubles:

@@ -73,16 +73,17 @@ def ticket(token: int, job: Ticket, running: bool) -> dict[str, Any]:
 
 
 def described(rates: RateList) -> list[dict[str, Any]]:
-    """Each rate's fields, with an id that a changed rate of the same sort will have too."""
+    """Each rate's fields, with the id of its account, which its size has no part in."""
     fields: list[dict[str, Any]] = []
     for rate in rates:
         values = {name: value for name, value in vars(rate).items() if value}
         numbers = {name: float(value) for name, value in values.items() if type(value) is int}
         fields.append(values | numbers | ({"unit": text(rate.unit)} if rate.unit else {}))
     seen: Counter[str] = Counter()
-    for each in sorted(fields, key=lambda f: (f.get("per") or f["every"], str(sorted(f.items())))):
-        sort = f"{'rate' if 'per' in each else 'bucket'}.{each.get('unit', '')}"
-        each["id"] = f"{sort}.{seen[sort]}"
+    for each in sorted(fields, key=lambda f: str(sorted(f.items()))):
+        kind = "rate" if "per" in each else "bucket" if "refill" in each else "budget"
+        sort = f"{kind},{each.get('unit', '')},{each.get('per') or each['every']}"
+        each["id"] = f"{sort},{seen[sort]}"
         seen[sort] += 1
     return fields
 

@@ -89,23 +89,31 @@ local function can_ever_fit(ticket)
   return ticket.weight <= (limits.concurrency or NEVER)
 end
 
-local function grant(ticket)
+local function hold(ticket)
   move(ticket, nil)
   core.pending, core.active = core.pending - 1, core.active + 1
   core.used = core.used + ticket.weight
-  ticket.marks = charge(limits.rate, "", core.held, ticket.cost)
+  ticket.marks, ticket.key_marks = {}, {}
   if ticket.key then
     local gate = gate_of(ticket.key)
     gate.holders = gate.holders + 1
-    ticket.key_marks = charge(limits.per_key_rate, ticket.key, gate.held, ticket.cost)
     reopen(ticket.key)
+  end
+end
+
+local function grant(ticket)
+  tell(ticket, "granted")
+  hold(ticket)
+  ticket.marks = charge(limits.rate, "", core.held, ticket.cost)
+  if ticket.key then
+    ticket.key_marks = charge(limits.per_key_rate, ticket.key, gate_of(ticket.key).held, ticket.cost)
   end
 end
 
 local function add(client, ticket)
   core.arrivals, core.pending = core.arrivals + 1, core.pending + 1
   ticket.client = client
-  ticket.place = ticket.rank .. string.format("%014.0f", core.arrivals) .. id_of(ticket)
+  ticket.place = ticket.place or ticket.rank .. string.format("%014.0f", core.arrivals) .. id_of(ticket)
   redis.call("ZADD", ORDER, 0, "owned|" .. id_of(ticket))
   if ticket.key then
     local gate = gate_of(ticket.key)
@@ -193,7 +201,6 @@ local function dispatch()
       elseif core.used + ticket.weight > (limits.concurrency or NEVER) then
         break
       end
-      tell(ticket, "granted")
       grant(ticket)
     end
   end

@@ -14,8 +14,12 @@ local function amount_of(rate, cost)
   return cost and cost[rate.unit] or 0
 end
 
+local function name_of(rate, key)
+  return PREFIX .. "meter:" .. rate.id .. ":" .. key
+end
+
 local function meter_of(rate, key)
-  local name = PREFIX .. "meter:" .. rate.id .. ":" .. key
+  local name = name_of(rate, key)
   if not meters[name] then
     local packed = redis.call("HGET", name, "meter")
     local meter = packed and cmsgpack.unpack(packed)
@@ -36,6 +40,35 @@ local function meter_of(rate, key)
     meters[name] = { rate = rate, state = meter }
   end
   return meters[name].state, name
+end
+
+-- Of `old_rates`, the one whose past a new `rate` should count: the longest window of its unit,
+-- or a bucket of its unit that is no longer among `rates`. Nil if `rate` is not new.
+local function forebear(rate, old_rates, rates)
+  local best, kept = nil, {}
+  for _, each in ipairs(rates) do
+    kept[each.id] = true
+  end
+  for _, old in ipairs(old_rates) do
+    if old.id == rate.id then
+      return nil
+    elseif old.unit == rate.unit and old.per and rate.per then
+      best = best and best.per > old.per and best or old
+    elseif old.unit == rate.unit and old.capacity and rate.capacity and not kept[old.id] then
+      best = old
+    end
+  end
+  return best
+end
+
+local function copy_meter(old, rate)
+  local from, to = name_of(old, ""), name_of(rate, "")
+  redis.call("UNLINK", to)
+  if redis.call("COPY", from, to) == 1 and old.capacity and not old.refill then
+    local meter = cmsgpack.unpack(redis.call("HGET", to, "meter"))
+    meter.stepped = now -- a budget that gains a refill earns it from now on
+    redis.call("HSET", to, "meter", cmsgpack.pack(meter))
+  end
 end
 
 -- Buckets. `used` is how far one is from full.

@@ -1,14 +1,14 @@
--- One call from one client: renew its lease, apply its batch, reap the dead, grant, and tell.
+-- One call from one client: reap the dead, renew its lease, apply its ops, grant, and tell.
 --
--- A client numbers its batches and has one in flight, so a repeated one is recognised and
--- skipped. Whenever it is unsure, it adds `sync`: all the tickets that it has. That replaces
--- what is recorded here, and begins a new `round`; news from earlier rounds is stale.
+-- A client numbers its ops and resends them until they are acknowledged, so a repeated one is
+-- recognised and skipped. Whenever it is unsure, it adds `sync`: all the tickets that it has.
+-- That replaces what is recorded here, and begins a new `round`; earlier news is then stale.
 
 local call = cjson.decode(ARGV[1])
 local me, sync = call.client, call.sync
 
 core = get("core") or {
-  epoch = me .. ":" .. call.seq,
+  epoch = me .. ":" .. clock[1] .. "." .. clock[2],
   version = 0, arrivals = 0, pending = 0, active = 0, used = 0, hold = 0, held = {},
   keys = 0, -- tickets that have a key
   expiry = 0,
@@ -25,12 +25,32 @@ local function drop_client(client)
   redis.call("ZREM", LEASES, client)
 end
 
+-- A new overall rate takes over the account of the likest old one, running jobs' marks and all.
+local function inherit(rate, old_rates)
+  local old = forebear(rate, old_rates, limits.rate)
+  if not old then
+    return
+  end
+  copy_meter(old, rate)
+  core.held[rate.id] = core.held[old.id]
+  for _, id in ipairs(list("owned|", -1)) do
+    local ticket = get("ticket:" .. id)
+    local mark = ticket.marks and ticket.marks[old.id]
+    if mark then
+      ticket.marks[rate.id] = cmsgpack.unpack(cmsgpack.pack(mark))
+      save(ticket)
+    end
+  end
+end
+
 local function set_limits(text)
+  local old_rates = limits.rate
   core.limits, core.version, limits = text, core.version + 1, cjson.decode(text)
   write_meters()
   meters = {}
   for _, rate in ipairs(limits.rate) do
-    meter_of(rate, "") -- so that it expires by the new period
+    inherit(rate, old_rates)
+    meter_of(rate, "") -- so that it expires by the new limit
   end
   for _, key in ipairs(redis.call("ZRANGEBYSCORE", TIMERS, 0, NEVER)) do
     reopen(key)
@@ -50,9 +70,6 @@ local apply = {}
 function apply.ask(ticket)
   if not mine(ticket.token) then
     add(me, ticket)
-    if ticket.running then
-      grant(ticket)
-    end
   end
   if ticket.impatient then
     table.insert(impatient, ticket.token)
@@ -109,25 +126,29 @@ local function synchronise()
     declared[ticket.token] = ticket
   end
   for _, ticket in ipairs(tickets_of(me)) do
-    if not declared[ticket.token] then
+    local wanted = declared[ticket.token]
+    if not wanted then
       remove(ticket)
-    elseif ticket.marks then
-      tell(ticket, "granted")
-    elseif declared[ticket.token].running then
-      grant(ticket)
-    elseif ticket.parked then
+    elseif ticket.marks and not wanted.running then
+      -- It never heard of this grant, which may be old: the rates must count its real start.
+      wanted.place = ticket.place
+      apply.withdraw(ticket.token)
+    elseif ticket.parked and not wanted.running then
       tell(ticket, "parked")
     end
   end
   for _, ticket in ipairs(sync) do
     apply.ask(ticket)
+    if ticket.running and not mine(ticket.token).marks then
+      hold(mine(ticket.token)) -- its start is past, and was charged then if it could be
+    end
   end
 end
 
 -- Returns the caller's record, or nil if it must sync first or may not join.
 local function serve()
   local client = get("client:" .. me)
-  local lost = call.epoch and (call.epoch ~= core.epoch or client and client.seq < call.seq - 1)
+  local lost = call.epoch and (call.epoch ~= core.epoch or client and client.applied < call.acknowledged)
   if lost and core.hold + call.heartbeat < now then
     core.hold = now + call.heartbeat * 1.1 -- time for the others to say what they hold
   end
@@ -140,14 +161,14 @@ local function serve()
     end
     set_limits(call.limits)
   end
-  client = put("client:" .. me, client or { seq = 0, round = 0 })
+  client = put("client:" .. me, client or { applied = 0, round = 0 })
+  client.deaf = nil
   redis.call("ZADD", LEASES, now + call.lease, me)
-  if call.seq > client.seq then
-    client.seq = call.seq
-    for _, op in ipairs(call.ops) do
-      apply[op[1]](op[2], op[3])
-    end
+  for n = math.max(client.applied - call.acknowledged, 0) + 1, #call.ops do
+    local op = call.ops[n]
+    apply[op[1]](op[2], op[3])
   end
+  client.applied = math.max(client.applied, call.acknowledged + #call.ops)
   if call.round > client.round then
     client.round, client.version = call.round, nil
     synchronise()
@@ -165,22 +186,33 @@ if caller and call.leave then
 end
 
 local wake, waiter, limited = dispatch()
-local refused = false
+local undecided, refused = wake < now + 1e-5, false
 for _, token in ipairs(impatient) do
-  if mine(token) and not mine(token).marks then
-    tell(mine(token), "refused")
-    remove(mine(token))
-    refused = true
+  local ticket = mine(token)
+  if ticket and not ticket.marks then
+    tell(ticket, undecided and "ask again" or "refused")
+    if not undecided then
+      remove(ticket)
+      refused = true
+    end
   end
 end
 if refused then
   wake, waiter, limited = dispatch()
 end
 
--- Nobody polls: the one client whose ticket is due next is told when to call.
-local alarm = waiter and wake < NEVER and string.format("%s:%.6f", waiter.client, wake) or nil
-if alarm and (alarm ~= core.alarm or waiter.client == me) then
-  news_for(waiter.client).wake = math.max(wake - now, 0)
+-- Nobody polls: the one client whose ticket is due next is told when to call. If it sleeps
+-- through that, whoever calls takes over its alarms until it is heard from again.
+local alarm, missed = nil, core.alarm and core.alarm.at < now - 0.25 and core.alarm.client
+if missed and missed ~= me and get("client:" .. missed) then
+  put("client:" .. missed, get("client:" .. missed)).deaf = true
+end
+if waiter and wake < NEVER then
+  alarm = { at = wake, client = get("client:" .. waiter.client).deaf and me or waiter.client }
+  local told = core.alarm and core.alarm.at == wake and core.alarm.client == alarm.client
+  if alarm.client == me or not told then
+    news_for(alarm.client).wake = math.max(wake - now, 0)
+  end
 end
 core.alarm = alarm
 
