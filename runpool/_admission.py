@@ -58,7 +58,9 @@ class Admission(Ledger):
         self.calm: Share | None = None
         self._turns: Line[Share] = Line()
         self._seq = count()
-        self._heaviest = 1
+        self._heaviest = 1  # the largest weight since the limiter was last idle
+        self._wedged = False  # whether a heavy ticket stops a line, perhaps for good
+        self._past = Meters(())  # the last rates that there were
         self._followed = self.cap  # the cap that shares were last told of
         self._due = math.inf  # when the rates were to let the first in line through
 
@@ -164,6 +166,7 @@ class Admission(Ledger):
             del ticket.share.delayed[ticket]
             ticket.seq, ticket.since = next(self._seq), until
             self._enline(ticket)
+            ticket.share.nudge()
 
         self.pending += 1
         ticket.share.pending += 1
@@ -255,6 +258,7 @@ class Admission(Ledger):
                 break
             if slots is not None and not slots.take(ticket.weight):
                 self._blocked = ticket
+                self._wedged = self._wedged or ticket.weight > 1
                 break
             ticket.share.line.remove(ticket.entry)
             self._grant(ticket, now)
@@ -264,13 +268,16 @@ class Admission(Ledger):
             slots.settle()
         if keys.expiry.size:
             keys.expiry.fire(now)
+        if not self.active and not self.pending:
+            self._heaviest = 1
         timed = meters is not None or timers.size > 0 or self.paused_until > now
         if timed or self._blocked is not None or self.vigil.keeper is not None:
             self._arm(now)
         self.plain = not (timed or keys.gates or self.observed or self._heaviest > 1) and (
             not self.revocable if slots is None else slots.used <= slots.most and not slots.adopted
         )
-        if self._heaviest > 1:  # a heavy ticket may have come to stop the line for good
+        if self._wedged:
+            self._wedged = False
             self._review()
 
     def _first(self, now: float) -> Ticket | None:
@@ -291,6 +298,7 @@ class Admission(Ledger):
                         return ticket
                     self._take_turn(share, entry)
                     continue
+                self._wedged = self._wedged or 0 < room < share.size(ticket)
             if turns.size == 1:
                 break
             turns.remove(turn)
@@ -464,8 +472,8 @@ class Admission(Ledger):
             start = now if ticket.started is None else ticket.started
             ticket.use = ticket.use or Use(ticket.cost, start)
             running.append(ticket.use)
-        meters = Meters(rates)
-        meters.inherit(self.meters or Meters(()), running, now)
+        meters, self._past = Meters(rates), self.meters or self._past
+        meters.inherit(self._past, running, now)
         self.rates, self.meters = rates, meters if rates else None
         self._drop_unfit()
 

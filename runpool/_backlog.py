@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable, Generator, Hashable
 from contextvars import copy_context
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
@@ -20,7 +21,7 @@ from ._limiter import BaseLimiter, refuse_wrapped
 from ._line import Entry, Line
 from ._loops import Task, protected
 from ._pool import Pool
-from ._raising import reraise
+from ._raising import chain, reraise
 from ._ticket import CANCELLED, DELAYED, FAILED, GRANTED, OUT, RUNNING, SUCCEEDED
 
 R_co = TypeVar("R_co", covariant=True)
@@ -214,7 +215,7 @@ class Backlog(Pool):
         self.count = 0
         self.named: dict[Hashable, Queued] = {}  # live jobs
         self.awaited: dict[Queued, Waiters] = {}
-        self.putters: dict[Waiters, None] = {}
+        self.putters: OrderedDict[Waiters, None] = OrderedDict()
         self.unreceived = Unreceived()
         self.ran, self.total_wait, self.total_run = 0, 0.0, 0.0
         self._victims: Line[Queued] | None = Line() if evict else None  # lowest priority first
@@ -226,8 +227,8 @@ class Backlog(Pool):
 
     def check(self, fn: object, name: Hashable) -> None:
         checks.function(fn)
-        if self.block is None:
-            when = "has closed" if self.ended else "has not been entered"
+        if self.block is None or self.complete:
+            when = "has closed" if self.ended or self.complete else "has not been entered"
             raise QueueClosed(f"the queue {when}: add jobs inside 'async with Queue() as queue'")
         if not self.loop.is_current():
             raise RuntimeError(
@@ -308,8 +309,6 @@ class Backlog(Pool):
 
         await self.loop.checkpoint()
         while self.open and (self.pending >= self.max_pending or next(iter(self.putters)) != turn):
-            if self.pending >= self.max_pending:
-                self._refuse_pauser("put()")
             await turn.wait(self.loop, ends)
         await self.loop.checkpoint_if_cancelled()
         if not self.open:
@@ -331,7 +330,7 @@ class Backlog(Pool):
         self.feed()
 
     def feed(self) -> None:
-        if self.putters and (self.pending < self.max_pending or self.paused):
+        if self.putters and self.pending < self.max_pending:
             next(iter(self.putters)).wake()
         if self.changed.bells and (self.paused or not (self.active or self.pending)):
             self.changed.wake()
@@ -372,8 +371,7 @@ class Backlog(Pool):
                 try:
                     checks.call("on_error", self.on_error, job, error)
                 except BaseException as fault:
-                    fault.__context__ = fault.__context__ or (None if fault is error else error)
-                    self.stop(fault)
+                    self.stop(chain(fault, error))
             elif not self.fail_fast:
                 self.unreceived.add(job)
                 if not awaited and job.on_settled is None:

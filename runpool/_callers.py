@@ -49,6 +49,7 @@ class Call(Work):
                 if not self.patient and self.state != ASKING:
                     admission.drop({self: anyio.WouldBlock()})
                 elif task in loop.held and task not in loop.waits and self.patient:
+                    self.bell = deadlock.bell_for(loop, task)
                     deadlock.watch(loop, task, functools.partial(admission.ends, self), self._drop)
                 else:
                     await admission.wait(self)
@@ -79,7 +80,7 @@ class Call(Work):
     def leave(self, error: BaseException | None) -> None:
         """End a block."""
         admission, lost = self.share.admission, None
-        self.let_go()
+        admission.loop.let_go(self.task, self)
         try:
             if self.scope is not None and self.scope.__exit__(*_exc_info(error)):
                 error = lost = self.error
@@ -97,13 +98,6 @@ class Call(Work):
                 admission.publish()
         if lost is not None:
             raise lost
-
-    def let_go(self) -> None:
-        held = self.share.admission.loop.held
-        mine = held.pop(self.task)
-        if len(mine) > 1:
-            mine.remove(self)
-            held[self.task] = mine
 
     def take_error(self) -> BaseException | None:
         error, self.error = self.error, None
@@ -174,12 +168,11 @@ class Callers(Source):
             try:
                 await (_run_revocably(job) if admission.revocable else job.run())
             except BaseException as error:
-                job.let_go()
-                # Unlike a scope's, these are delivered once: a retry would swallow them.
-                once = isinstance(error, GeneratorExit) or loop.cancel_requests() > requests
-                job.fail(error, stopping=once or overdue(), last=once)
+                loop.let_go(job.task, job)
+                native = isinstance(error, GeneratorExit) or loop.cancel_requests() > requests
+                job.fail(error, stopping=native or overdue())
             else:
-                job.let_go()
+                loop.let_go(job.task, job)
                 job.succeed()
             admission.publish()
         reraise(job.take_error())

@@ -25,6 +25,7 @@ class Search:
     def __init__(self, loop: Loop) -> None:
         self._waits = loop.waits
         self._path: set[Hashable] = set()
+        self._stuck: set[Hashable] = set()  # so long as all on the path are
         self._steps = 0
 
     def finishes(self, task: Task) -> bool:
@@ -45,7 +46,7 @@ class Search:
         return missing <= 0 or self._follow((cap, missing), enough)
 
     def _follow(self, node: Hashable, ends: Ends) -> bool:
-        if node in self._path:
+        if node in self._path or node in self._stuck:
             return False
         self._steps += 1
         if len(self._path) > _DEEPEST or self._steps > _MOST_STEPS:
@@ -53,6 +54,10 @@ class Search:
         self._path.add(node)
         found = ends(self)
         self._path.remove(node)
+        if found:
+            self._stuck.clear()
+        else:
+            self._stuck.add(node)
         return found
 
 
@@ -61,6 +66,15 @@ def watch(loop: Loop, task: Task, ends: Ends, fail: Callable[[Deadlock], object]
     if task in loop.held:
         loop.waits[task] = ends, fail
         review(loop, [task])
+
+
+def bell_for(loop: Loop, task: Task) -> Bell:
+    """A bell for a recorded wait, which stops counting the moment that it is cancelled."""
+
+    def forget() -> None:
+        loop.waits.pop(task, None)
+
+    return loop.bell(forget if task in loop.held else None)
 
 
 def review(loop: Loop, tasks: Iterable[Task]) -> None:
@@ -91,7 +105,7 @@ class Waiters:
 
     async def wait(self, loop: Loop, ends: Ends | None = None) -> None:
         task = loop.task()
-        bell = self.bells[task] = loop.bell()
+        bell = self.bells[task] = bell_for(loop, task)
         stuck: list[Deadlock] = []
 
         def fail(error: Deadlock) -> None:

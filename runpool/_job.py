@@ -10,6 +10,7 @@ from types import CoroutineType, coroutine
 from typing import Any, TypeAlias
 
 import anyio
+import anyio.from_thread
 
 from . import _checks as checks
 from ._admission import Admission
@@ -17,9 +18,16 @@ from ._checks import Seconds
 from ._errors import JobCancelled, NotAwaitable, RetryAfter
 from ._events import EventKind, RunningJob
 from ._loops import unprotected
-from ._raising import answers_cancellation, own_frames_dropped, stray, without_cancellation
+from ._raising import (
+    answers_cancellation,
+    chain,
+    note,
+    own_frames_dropped,
+    stray,
+    without_cancellation,
+)
 from ._retry import LONGEST_PAUSE, Retry, check_retry, delay_after
-from ._ticket import CANCELLED, FAILED, OUT, SUCCEEDED, Share, Ticket
+from ._ticket import CANCELLED, FAILED, OUT, RUNNING, SUCCEEDED, Share, Ticket
 
 Priority: TypeAlias = float | Callable[..., float]
 Key: TypeAlias = Hashable | Callable[..., Hashable]
@@ -121,7 +129,10 @@ class Source(Share):
         self.retry: Retry | None = None  # likewise
 
     def correct(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
-        self.admission.correct(ticket, amounts)
+        if self.admission.loop.is_current() or ticket.state != RUNNING:
+            self.admission.correct(ticket, amounts)
+        else:  # from the thread of an in_thread job
+            anyio.from_thread.run_sync(self.admission.correct, ticket, amounts)
 
     def dropped(self, ticket: Work, error: Exception) -> None:
         ticket.end(CANCELLED if isinstance(error, JobCancelled) else FAILED, error)
@@ -207,13 +218,13 @@ class Work(Ticket):
         admission = self.share.admission
         if self.use is not None and self.use.start is None:  # it failed in its first step
             admission.stamp(self)
-        reason, self.error = self.error, None
-        state, error = _judge(error, reason, stopping, admission.loop.cancelled)
-        paused = self.obey(error)
-        retry, delay = self.options.retry or self.share.retry, None
+        reason, self.error, cancelled = self.error, None, admission.loop.cancelled
         # An error that merely raced a cancellation is retried, and so is cancelled as it backs
         # off. One raised in answer to it must be seen.
-        last = last or (stopping and answers_cancellation(error, admission.loop.cancelled))
+        last = last or (stopping and answers_cancellation(error, cancelled))
+        state, error = _judge(error, reason, stopping, cancelled)
+        paused = self.obey(error)
+        retry, delay = self.options.retry or self.share.retry, None
         if (
             retry
             and not (last or isinstance(reason, JobCancelled))
@@ -222,13 +233,12 @@ class Work(Ticket):
             try:
                 delay = delay_after(retry, self.attempt, error)
             except Exception as fault:  # in the user's predicate or backoff function
-                fault.__context__ = fault.__context__ or error
-                error = fault
+                error = chain(fault, error)
         if delay is not None and (unfit := admission.unfit(self)) is not None:
-            unfit.__context__, error, delay = error, unfit, None
+            error, delay = chain(unfit, error), None
         if delay is None:
             if self.attempt > 1 and state == FAILED:
-                error.add_note(f"runpool: this was attempt {self.attempt}")
+                note(error, f"this was attempt {self.attempt}")
             admission.release(self)
             self.end(state, error)
             return

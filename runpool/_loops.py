@@ -63,6 +63,12 @@ class Loop:
         self.held: dict[Task, list[Any]] = {}  # what each task holds; never an empty list
         self.waits: dict[Task, Any] = {}  # see _deadlock
 
+    def let_go(self, task: Task, held: object) -> None:
+        all_held = self.held.pop(task)
+        if len(all_held) > 1:
+            all_held.remove(held)
+            self.held[task] = all_held
+
     def is_current(self) -> bool:
         return False
 

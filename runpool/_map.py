@@ -19,7 +19,7 @@ from ._job import Options, Work
 from ._limiter import BaseLimiter, refuse_wrapped
 from ._loops import protected
 from ._pool import Pool
-from ._raising import add_notes, reraise, stray
+from ._raising import add_notes, note, reraise, stray
 from ._slots import is_from_trio
 from ._ticket import CANCELLED
 
@@ -280,7 +280,7 @@ class Batch(Pool):
 
     def _blame(self, job: Work, error: BaseException) -> None:
         if isinstance(error, Exception) and not any(error is each for each in self.errors):
-            error.add_note(f"runpool: raised by the item at index {job.index}")
+            note(error, f"raised by the item at index {job.index}")
         self.stop(error)
 
     def stop(self, error: BaseException | None = None) -> None:

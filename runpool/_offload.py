@@ -18,12 +18,13 @@ import anyio.to_thread
 
 from . import _checks as checks
 from ._errors import RunpoolError
+from ._raising import note
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _BROKEN = (
-    "runpool: the worker process died, or could not import your script. Whatever starts work or "
+    "the worker process died, or could not import your script. Whatever starts work or "
     "reads sys.argv must be under 'if __name__ == \"__main__\":'"
 )
 
@@ -95,7 +96,7 @@ def in_process(fn: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
                 _serve, call, cancellable=True, limiter=_uncapped()
             )
         except anyio.BrokenWorkerProcess as broken:
-            broken.add_note(_BROKEN)
+            note(broken, _BROKEN)
             raise
         value, error = pickle.loads(reply)
         if error is not None:
@@ -138,5 +139,5 @@ def _serve(call: bytes) -> bytes:
             sent = pickle.loads(pickle.dumps(error))
         except Exception:
             sent = RunpoolError(f"{error!r} was raised in a process, and cannot be pickled")
-        sent.add_note(f"runpool: in the worker process:\n{text}")
+        note(sent, f"in the worker process:\n{text}")
         return pickle.dumps((None, sent))

@@ -171,6 +171,7 @@ class Pool(Source):
             self._halt()
             for bell in (*self._idle, self.bell, self._host):
                 bell.ring()
+            self.admission.dispatch()  # someone else must watch the clock now
 
     def stop(self, error: BaseException | None = None) -> None:
         """Start nothing more, and cancel what runs."""
@@ -199,7 +200,10 @@ class Pool(Source):
 
     def take_error(self) -> BaseException | None:
         """The first error, with the others in its notes. An exit request goes first."""
-        errors, self.errors = sorted(self.errors, key=lambda e: isinstance(e, Exception)), []
+        errors, self.errors = self.errors, []
+        errors.sort(key=lambda error: isinstance(error, Exception))
+        # A generator that is closed around the block does not hide what went wrong in it.
+        errors = [error for error in errors if not isinstance(error, GeneratorExit)] or errors
         if not errors:
             return None
         add_notes(errors[0], errors[1:])
@@ -207,14 +211,14 @@ class Pool(Source):
 
     def ends(self, search: deadlock.Search) -> bool:
         """Whether all of its jobs can finish."""
-        fronts = self.admission.fronts(self)
+        fronts = self.admission.fronts(self) if self.open else ()
         return all(self.admission.ends(ticket, search) for ticket in fronts) and all(
             search.finishes(worker) for worker in self.workers
         )
 
     def review(self) -> None:
-        """Those who wait for the pool may be stuck now that it has new waiting jobs."""
-        if self.pending and self.loop.waits:
+        """Those who wait for the pool may be stuck now that all its jobs wait."""
+        if self.pending and not self.active and self.loop.waits:
             deadlock.review(self.loop, [*self._hosts, *self.changed.bells])
 
     # Its tasks
@@ -265,7 +269,8 @@ class Pool(Source):
             if (real := without_cancellation(error, loop.cancelled)) is not None:
                 self.stop(real)
         finally:
-            del self.workers[task], loop.held[task]
+            del self.workers[task]
+            loop.let_go(task, None)
 
     async def _run_jobs(self, task: Task, scope: anyio.CancelScope) -> bool:
         """Return False if the worker is no longer needed, and True if it needs a new scope."""
@@ -294,10 +299,10 @@ class Pool(Source):
                 except BaseException as error:
                     self._free += 1
                     job.scope, yielded = None, False
-                    job.fail(error, stopping=not self.open)
+                    job.fail(error, stopping=not self.open, last=bool(self.errors))
                     if not self.open:
                         self._drop_waiting()
-                    if isinstance(job.error, JobCancelled) and not scope.cancel_called:
+                    elif not scope.cancel_called:
                         loop.forgive()
                 else:
                     self._free += 1

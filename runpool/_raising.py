@@ -11,11 +11,23 @@ _FULL_NOTES = 3  # past this many, an error like one already shown gets no trace
 
 
 def answers_cancellation(error: BaseException, cancelled: type[BaseException]) -> bool:
-    """Whether `error` may have been raised while a cancellation was being handled."""
-    context = error.__context__
-    while context is not None and not isinstance(context, cancelled):
-        context = context.__context__
-    return context is not None or isinstance(error, BaseExceptionGroup)
+    """Whether `error` was raised together with a cancellation, or while one was being handled."""
+    link: BaseException | None = error
+    while link is not None and without_cancellation(link, cancelled) is link:
+        link = link.__context__
+    return link is not None
+
+
+def note(error: BaseException, text: str) -> None:
+    """`add_note`, for frozen exceptions too."""
+    vars(error).setdefault("__notes__", []).append(f"runpool: {text}")
+
+
+def chain(fault: BaseException, error: BaseException) -> BaseException:
+    """Show that `fault` arose in dealing with `error`."""
+    if fault.__context__ is None and fault is not error:
+        object.__setattr__(fault, "__context__", error)
+    return fault
 
 
 def stray(error: BaseException) -> JobCancelled:
@@ -56,7 +68,7 @@ def reraise(error: BaseException | None) -> None:
     try:
         raise error
     finally:
-        error.__context__ = context
+        object.__setattr__(error, "__context__", context)  # it may be frozen
         del error, context
 
 
@@ -72,4 +84,4 @@ def add_notes(error: BaseException, others: list[BaseException]) -> None:
             lines = traceback.format_exception_only(other)
         shown.add(sort)
         text = textwrap.indent("".join(lines).rstrip(), "    ")
-        error.add_note(f"runpool: another error was raised while stopping:\n{text}")
+        note(error, f"another error was raised while stopping:\n{text}")

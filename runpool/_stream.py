@@ -70,8 +70,13 @@ class Stream(Batch):
         return dict(sorted({**kept, **self._failed}.items()))
 
     def _wait_ends(self, search: Search) -> bool:
-        has_next = self._handed in self._done if self._order is None else self._order
-        return bool(has_next) or self.ends(search)
+        """Only the next result matters: the consumer may leave after it."""
+        ordered, admission = self._order is None, self.admission
+        if self._handed in self._done if ordered else self._order:
+            return True
+        running = (job for job in admission.holders if job.share is self)
+        wanted = (job for job in running if not ordered or job.index == self._handed)
+        return any(admission.ends(job, search) for job in wanted) or self.ends(search)
 
     def __aiter__(self) -> Stream:
         return self
@@ -110,6 +115,9 @@ class Stream(Batch):
     def take_ending(self) -> BaseException:
         ending = super().take_ending()
         self.complete = True  # it is raised once
+        if isinstance(ending, StopAsyncIteration):  # it would pass for the end of the stream
+            wrapped = RuntimeError("a job raised StopAsyncIteration")
+            wrapped.__cause__, ending = ending, wrapped
         return StopAsyncIteration() if ending is None else ending
 
 

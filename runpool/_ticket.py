@@ -154,7 +154,7 @@ class Share(Board, ABC):
         return ticket.weight if self.weighted else 1
 
     def nudge(self) -> None:
-        """It may have room for more tickets."""
+        """It may have room for more tickets, or have new reason to be stuck."""
 
     def requeued(self, ticket: Any) -> None:
         """`ticket` is pending again, after a recall or a failed attempt."""

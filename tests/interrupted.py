@@ -24,8 +24,8 @@ def begin(item):
 
 
 async def waits(item):
-    begin(item)
     try:
+        begin(item)
         await anyio.sleep(0 if item < 6 else 60)
         returned.append(item)
     finally:
@@ -42,7 +42,7 @@ async def races(item):
 
 def blocks(item):
     begin(item)
-    time.sleep(0 if item < 6 else 0.5)
+    time.sleep(0 if item < 6 else 1)
     returned.append(item)
     cleaned.append(item)
 

@@ -1,6 +1,6 @@
 import anyio
 import pytest
-from helpers import Probe, background, echo, idle
+from helpers import Probe, background, boom, echo, idle
 from loops import now
 
 from runpool import (
@@ -193,3 +193,35 @@ async def test_many_holders_are_searched_without_recursion(clock):
 
     with pytest.raises(Deadlock, match="index 0"):
         await map_concurrent(job, range(1200), limiter=limit)
+
+
+@WAYS
+async def test_a_holder_whose_wait_has_just_been_cancelled_is_no_longer_stuck(clock, way):
+    limit = Limiter(2)
+    async with background() as tasks, limit:
+        await tasks.start("other", limit.run, way, limit)
+        await anyio.sleep(1)
+        tasks.scopes["other"].cancel()
+        await direct(limit)
+    assert not tasks.errors
+
+
+async def test_a_nested_job_that_comes_back_from_its_backoff(clock):
+    limit, retry = Limiter(2), Retry(backoff=10)
+    async with background() as tasks:
+        await tasks.start("map", limit.run, lambda: for_each(boom, [0], limiter=limit, retry=retry))
+        await limit.run(direct, limit)
+    assert isinstance(tasks.errors["map"], Deadlock)
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+async def test_a_streams_consumer_needs_only_the_next_result(clock, ordered):
+    async def job(item):
+        await (direct(limit) if item else anyio.sleep(5))
+
+    limit = Limiter(1)
+    async with limit, stream_concurrent(job, [0, 1], ordered=ordered) as results:
+        await anext(results)
+        assert now() == 5
+        with pytest.raises(Deadlock):
+            await anext(results)

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import dataclasses
 import inspect
 import threading
@@ -9,7 +10,7 @@ import trio
 from helpers import Probe, background, boom, checkpoints, echo, idle
 from loops import BACKENDS, now, on_trio, run, settle, task_count
 
-from runpool import JobCancelled, Limiter, Rate, Retry, Statistics, for_each, map_settled
+from runpool import JobCancelled, Limiter, Queue, Rate, Retry, Statistics, for_each, map_settled
 
 
 async def hold(limit, seconds):
@@ -221,6 +222,14 @@ async def test_a_block_may_be_left_by_another_task(clock):
         await limit.__aexit__(None, None, None)
 
 
+async def test_a_block_may_outlast_the_worker_that_entered_it(clock):
+    limit = Limiter(2)
+    async with contextlib.AsyncExitStack() as stack:
+        await for_each(stack.enter_async_context, [limit, limit.slot()])
+        assert limit.active_count == 2
+    assert idle(limit)
+
+
 async def test_statistics(clock):
     limit = Limiter(1)
     await limit.run(echo)
@@ -311,6 +320,16 @@ async def test_an_adopted_token_is_taken_last_and_not_waited_for_in_vain(clock):
             assert tokens.statistics().tasks_waiting == 0
     assert isinstance(tasks.errors["waiter"], JobCancelled)
     assert tokens.borrowed_tokens == 0
+
+
+async def test_a_finished_pool_does_not_wait_for_another_callers_token(clock):
+    tokens = anyio.CapacityLimiter(1)
+    limit = Limiter(tokens)
+    async with background() as tasks, tokens:
+        async with Queue(limiter=limit):
+            await tasks.start(0, limit.run, echo)
+        await anyio.sleep(1)
+    assert (now(), tasks.errors) == (1, {})
 
 
 async def test_a_map_follows_an_adopted_limiter_whoever_resizes_it(clock):

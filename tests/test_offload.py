@@ -15,6 +15,7 @@ from outcome import Value
 from runpool import (
     Aborted,
     Limiter,
+    Rate,
     RunpoolError,
     current_job,
     for_each,
@@ -61,6 +62,16 @@ async def test_a_thread_keeps_its_slot_and_its_result_past_a_timeout_or_cancella
             in_thread(job), "cd", concurrency=1, cancel_scope=anyio.move_on_after(0.25)
         )
     assert caught.value.finished == {0: Value(("c", 0))}
+
+
+async def test_a_thread_may_correct_its_cost(real_clock):
+    def job(_):
+        current_job().correct_cost(tokens=0)
+        barrier.wait()
+
+    barrier, limit = threading.Barrier(3, timeout=20), Limiter(rate=Rate(9, per=99, unit="tokens"))
+    await for_each(in_thread(job), range(3), limiter=limit, cost={"tokens": 9})
+    assert limit.statistics().succeeded == 3
 
 
 async def test_a_thread_can_stop_early(real_clock):

@@ -462,13 +462,38 @@ async def test_join_from_one_of_its_own_jobs(clock, nested):
             await job
 
 
-async def test_leaving_or_putting_from_the_task_that_paused(clock):
+async def test_leaving_from_the_task_that_paused(clock):
     with pytest.raises(Deadlock, match=r"leaving the block.*resume\(\)"):
-        async with Queue(paused=True, max_pending=1) as queue:
+        async with Queue(paused=True) as queue:
             job = queue.add(echo)
-            with pytest.raises(Deadlock, match=r"put\(\)"):
-                await queue.put(echo)
     assert job.status == "cancelled"
+
+
+async def test_a_chain_of_jobs_that_each_await_the_next(clock):
+    async def link(more):
+        await (queue.add(link, more - 1) if more else echo())
+
+    async with Queue(300, on_error=lambda *_: None) as queue:
+        with pytest.raises(Deadlock):
+            await queue.add(link, 300)
+        await queue.join()
+        await queue.add(link, 299)
+
+
+async def test_adding_while_the_block_closes_runs_the_job_or_is_refused(clock):
+    async def adder(turns):
+        for _ in range(turns):
+            await anyio.lowlevel.checkpoint()
+        jobs.append(queue.add(echo))
+
+    jobs, refused = [], []
+    for turns in range(12):
+        async with background() as tasks:
+            async with Queue() as queue:
+                tasks.group.start_soon(tasks.start, turns, adder, turns)
+        refused += tasks.errors.values()
+    assert {job.status for job in jobs} <= {"succeeded"}
+    assert {type(error) for error in refused} == {QueueClosed}
 
 
 async def test_the_pauser_learns_of_a_job_that_is_added_while_it_joins(clock):

@@ -180,6 +180,15 @@ async def test_a_live_change_reschedules_waiters_and_past_use_counts(clock, befo
     assert (probe.times, limit.rate) == (times, after)
 
 
+async def test_past_use_counts_again_when_a_lifted_rate_returns(clock):
+    limit = Limiter(rate=Rate(1, per=60))
+    await limit.run(echo)
+    limit.rate = None
+    limit.rate = Rate(1, per=60)
+    await limit.run(echo)
+    assert now() == 60
+
+
 @pytest.mark.parametrize(("from_finish", "start"), [(False, 10), (True, 13)])
 async def test_a_first_rate_counts_the_jobs_that_are_running(clock, from_finish, start):
     limit, probe = Limiter(), Probe(3)

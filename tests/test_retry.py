@@ -1,5 +1,5 @@
 import asyncio
-import contextlib
+import dataclasses
 import itertools
 import time
 from datetime import timedelta
@@ -139,14 +139,61 @@ async def test_an_error_that_races_a_cancellation_is_cancelled_as_it_backs_off(c
 
 async def test_a_retry_never_swallows_a_task_cancel(asyncio_clock):
     async def job():
-        with contextlib.suppress(asyncio.CancelledError):
+        try:
             await anyio.sleep(5)
-        raise OSError
+        except asyncio.CancelledError:
+            raise OSError from None
 
     with pytest.raises(OSError):
         async with asyncio.timeout(1):
             await Limiter().run(job, retry=Retry())
     assert now() == 1
+
+
+@WAYS
+async def test_a_job_that_fails_in_an_asyncio_task_group_is_retried(asyncio_clock, way):
+    async def job(_):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(probe())
+
+    probe = Probe(fail={None})
+    with pytest.raises(ExceptionGroup):
+        await way(job, Limiter(), retry=Retry())
+    assert len(probe.starts) == 3
+
+
+@pytest.mark.parametrize("way", [by_map, by_run])
+async def test_a_frozen_exception_arrives_as_itself(clock, way):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    async def job(_):
+        raise Frozen(1)
+
+    with pytest.raises(Frozen):
+        await way(job, limit := Limiter(1), retry=Retry())
+    assert idle(limit)
+
+
+async def test_a_retryable_error_raised_while_a_failure_stops_the_batch_is_noted(clock):
+    async def job(item):
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(item)
+        raise KeyError if item == 1 else OSError("late")
+
+    with pytest.raises(KeyError, match="OSError: late"):
+        await for_each(job, [1, 2], retry=Retry(on=OSError))
+
+
+async def test_a_map_reads_on_when_its_retries_end_their_backoff_but_wait_for_a_key(clock):
+    async def job(item):
+        await (fails_once(probe) if item == "a" else probe)(item)
+
+    probe, limit = Probe(0), Limiter(per_key_rate=Rate(4, per=1000))
+    retry = Retry(backoff=1, jitter=False)
+    await for_each(job, "aaaab", limiter=limit, concurrency=1, key=str, retry=retry)
+    assert ("b", 1) in probe.starts
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import math
 
@@ -168,3 +169,25 @@ async def test_a_stream_must_be_entered_and_only_once(clock):
         pass
     with pytest.raises(RuntimeError, match="only once"):
         await stream.__aenter__()
+
+
+async def test_a_jobs_stop_async_iteration_is_not_taken_for_the_end(clock):
+    async def job(_):
+        raise StopAsyncIteration
+
+    async with stream_concurrent(job, [1]) as results:
+        with pytest.raises(RuntimeError, match="StopAsyncIteration"):
+            await collect(results, [])
+
+
+async def test_closing_a_generator_around_a_stream_loses_no_failure(clock):
+    async def results(fail):
+        async with stream_concurrent(Probe(lambda n: n, fail=fail), [1, 2, 9]) as stream:
+            async for each in stream:
+                yield each
+
+    for fail in ({2}, ()):
+        await anext(generator := results(fail))
+        await anyio.sleep(2)
+        with pytest.raises(ValueError) if fail else contextlib.nullcontext():
+            await generator.aclose()
