@@ -1,32 +1,29 @@
-"""The engine of a `Queue`, and the `Job` that it hands out."""
+"""The engine of a `Queue`."""
 
 from __future__ import annotations
 
 import math
-import weakref
-from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Hashable
 from contextvars import copy_context
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any
 
 import anyio.lowlevel
 
 from . import _checks as checks
 from ._deadlock import Search, Waiters
-from ._errors import Deadlock, JobCancelled, QueueClosed, QueueFull, RunpoolError
+from ._errors import Deadlock, JobCancelled, QueueClosed, QueueFull
 from ._events import logger
-from ._job import Options, Work
+from ._handle import Job, Status
+from ._job import Work
 from ._limiter import BaseLimiter, refuse_wrapped
 from ._line import Entry, Line
 from ._loops import Task, protected
+from ._options import Options
 from ._pool import Pool
 from ._raising import chain, reraise
 from ._ticket import CANCELLED, DELAYED, FAILED, GRANTED, OUT, RUNNING, SUCCEEDED
-
-R_co = TypeVar("R_co", covariant=True)
-
-Status: TypeAlias = Literal["waiting", "running", "retrying", "succeeded", "failed", "cancelled"]
+from ._unreceived import Unreceived
 
 _UNAWAITED = "job %r failed before anyone awaited it (on_error or a group would receive it instead)"
 
@@ -38,52 +35,6 @@ _STATUS: dict[int, Status] = {
     FAILED: "failed",
     CANCELLED: "cancelled",
 }
-
-
-class Job(ABC, Generic[R_co]):
-    """A job in a `Queue`. Await it, any number of times, for its result.
-
-    Cancelling someone who awaits it leaves the job alone. A job that was cancelled, cleared
-    or evicted raises `JobCancelled`.
-    """
-
-    __slots__ = ()
-
-    @property
-    @abstractmethod
-    def id(self) -> Hashable:
-        """The id that it was given, else one like ``"job-7"``."""
-
-    @property
-    @abstractmethod
-    def status(self) -> Status:
-        """``waiting``, ``running``, ``retrying``, ``succeeded``, ``failed`` or ``cancelled``."""
-
-    @property
-    @abstractmethod
-    def priority(self) -> float:
-        """Higher starts first. It can be set while the job waits."""
-
-    @priority.setter
-    @abstractmethod
-    def priority(self, value: float) -> None: ...
-
-    @property
-    @abstractmethod
-    def started_at(self) -> float | None:
-        """When its latest attempt started, on the clock of ``anyio.current_time()``."""
-
-    @property
-    @abstractmethod
-    def time_left(self) -> float | None:
-        """Seconds until its timeout, if it is running under one."""
-
-    @abstractmethod
-    def cancel(self) -> bool:
-        """Cancel it, waiting or running. Returns False if it had already settled."""
-
-    @abstractmethod
-    def __await__(self) -> Generator[Any, Any, R_co]: ...
 
 
 class Queued(Work, Job[Any]):
@@ -159,41 +110,6 @@ class Queued(Work, Job[Any]):
         """The error of a settled job, which now counts as received."""
         self.share.unreceived.discard(self)
         return None if self.error is None else self.error.with_traceback(self.value)
-
-
-class Unreceived:
-    """Failures that have reached nobody. Only the first hundred are kept alive."""
-
-    KEPT = 100
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._kept: list[object] = []
-        self._owners: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-
-    def add(self, owner: object) -> None:
-        """`owner.error` is the failure."""
-        self._count += 1
-        self._owners[owner] = None
-        if len(self._kept) < self.KEPT:
-            self._kept.append(owner)
-
-    def discard(self, owner: object) -> None:
-        if self._count and owner in self._owners:
-            del self._owners[owner]
-            self._count -= 1
-            self._kept = [each for each in self._kept if each is not owner]
-
-    def take(self) -> Exception | None:
-        count, errors = self._count, [owner.error for owner in self._owners][: self.KEPT]
-        self._count, self._kept = 0, []
-        self._owners.clear()
-        if not count:
-            return None
-        return ExceptionGroup(
-            f"{count} queue job(s) failed and nobody received the error",
-            errors or [RunpoolError("their errors are in the log")],
-        )
 
 
 class Backlog(Pool):

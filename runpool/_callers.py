@@ -13,8 +13,9 @@ import anyio
 from . import _deadlock as deadlock
 from ._admission import Admission
 from ._events import RunningJob
-from ._job import PLAIN, Options, Source, Work, running
+from ._job import Source, Work, running
 from ._loops import Bell, overdue, protected
+from ._options import PLAIN, Options
 from ._raising import reraise, without_cancellation
 from ._ticket import ASKING, CANCELLED, FAILED, GRANTED, OUT, RUNNING, SUCCEEDED
 

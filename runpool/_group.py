@@ -9,10 +9,11 @@ import anyio.lowlevel
 from outcome import Error, Value
 
 from . import _checks as checks
-from ._backlog import Backlog, Job, Queued
+from ._backlog import Backlog, Queued
 from ._checks import Seconds
 from ._errors import Deadlock, JobCancelled
-from ._job import Cost, Key, Options, Priority, Weight, options_of
+from ._handle import Job
+from ._options import Cost, Key, Options, Priority, Weight, options_of
 from ._raising import add_notes, reraise
 from ._retry import Retry
 from ._ticket import FAILED, OUT

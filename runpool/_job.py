@@ -1,23 +1,22 @@
-"""One job's life: its options, an attempt in its own context, and what comes after."""
+"""One job's life: an attempt in its own context, and what comes after."""
 
 from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from contextvars import Context, ContextVar
 from types import CoroutineType, coroutine
-from typing import Any, TypeAlias
+from typing import Any
 
 import anyio
 import anyio.from_thread
 
-from . import _checks as checks
 from ._admission import Admission
-from ._checks import Seconds
 from ._errors import JobCancelled, NotAwaitable, RetryAfter
 from ._events import EventKind, RunningJob
 from ._loops import unprotected
+from ._options import PLAIN, Options
 from ._raising import (
     answers_cancellation,
     chain,
@@ -26,13 +25,8 @@ from ._raising import (
     stray,
     without_cancellation,
 )
-from ._retry import LONGEST_PAUSE, Retry, check_retry, delay_after
+from ._retry import LONGEST_PAUSE, Retry, delay_after
 from ._ticket import CANCELLED, FAILED, OUT, RUNNING, SUCCEEDED, Share, Ticket
-
-Priority: TypeAlias = float | Callable[..., float]
-Key: TypeAlias = Hashable | Callable[..., Hashable]
-Weight: TypeAlias = int | Callable[..., int]
-Cost: TypeAlias = Mapping[str, float] | Callable[..., Mapping[str, float] | None] | None
 
 # The running job and its index. A worker reuses one record for item after item of a map,
 # so the index is kept beside it.
@@ -58,62 +52,6 @@ def current_job() -> RunningJob:
             "A block gets its job from 'async with limit.slot() as job'"
         ) from None
     return job.view(index)
-
-
-class Options:
-    """Checked job options. One instance serves all the jobs of a map or wrapper."""
-
-    __slots__ = ("cost", "fixed", "key", "priority", "retry", "timeout", "weight")
-
-    def __init__(
-        self,
-        priority: Priority = 0,
-        key: Key = None,
-        weight: Weight = 1,
-        cost: Cost = None,
-        timeout: Seconds | None = None,
-        retry: Retry | None = None,
-    ) -> None:
-        self.fixed = True
-        self.priority = self._check("priority", priority, checks.priority)
-        self.key = self._check("key", key, checks.key)
-        self.weight = self._check("weight", weight, checks.weight)
-        self.cost = self._check("cost", cost, checks.cost)
-        self.timeout = checks.timeout(timeout)
-        self.retry = check_retry(retry)
-
-    def _check(self, name: str, value: Any, check: Callable[[Any], Any]) -> Any:
-        if not callable(value):
-            return check(value)
-        checks.callback(name, value)
-        self.fixed = False
-        return lambda *args, **kwargs: check(checks.call(name, value, *args, **kwargs))
-
-    def resolve(self, job: Work, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        priority, job.key, job.weight, job.cost = (
-            each(*args, **kwargs) if callable(each) else each
-            for each in (self.priority, self.key, self.weight, self.cost)
-        )
-        job.rank = -priority
-
-
-PLAIN = Options()
-_ZERO, _ONE = 0, 1  # compared by identity, so that False and True still go through the checks
-
-
-def options_of(
-    priority: Priority,
-    key: Key,
-    weight: Weight,
-    cost: Cost,
-    timeout: Seconds | None,
-    retry: Retry | None,
-) -> Options:
-    """`Options`, for callers that are given them anew with every job."""
-    unset = key is None and cost is None and timeout is None and retry is None
-    if unset and priority is _ZERO and weight is _ONE:
-        return PLAIN
-    return Options(priority, key, weight, cost, timeout, retry)
 
 
 class Source(Share):
@@ -221,15 +159,12 @@ class Work(Ticket):
         reason, self.error, cancelled = self.error, None, admission.loop.cancelled
         # An error that merely raced a cancellation is retried, and so is cancelled as it backs
         # off. One raised in answer to it must be seen.
-        last = last or (stopping and answers_cancellation(error, cancelled))
+        answered = stopping and answers_cancellation(error, cancelled)
+        last = last or answered or isinstance(reason, JobCancelled)
         state, error = _judge(error, reason, stopping, cancelled)
         paused = self.obey(error)
         retry, delay = self.options.retry or self.share.retry, None
-        if (
-            retry
-            and not (last or isinstance(reason, JobCancelled))
-            and isinstance(error, Exception)
-        ):
+        if retry and not last and isinstance(error, Exception):
             try:
                 delay = delay_after(retry, self.attempt, error)
             except Exception as fault:  # in the user's predicate or backoff function

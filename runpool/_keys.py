@@ -58,7 +58,6 @@ class Keys:
 
     def _forget(self, gate: Gate, _late: float = 0) -> None:
         del self.gates[gate.key]
-        gate.timer = None
         if self._most > 8 * len(self.gates) + 64:  # a dict never shrinks by itself
             self.gates = dict(self.gates)
             self._most = len(self.gates)

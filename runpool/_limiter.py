@@ -14,15 +14,8 @@ from ._callers import Callers, Slot
 from ._checks import Seconds
 from ._errors import JobCancelled
 from ._events import Event, Statistics
-from ._job import (
-    Cost,
-    Key,
-    Options,
-    Priority,
-    Weight,
-    options_of,
-)
 from ._loops import protected
+from ._options import Cost, Key, Options, Priority, Weight, options_of
 from ._rates import Rates, bucket_for, rate_list
 from ._retry import Retry
 from ._slots import Slots, Tokens, is_tokens

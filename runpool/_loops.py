@@ -229,7 +229,6 @@ def current_loop() -> Loop:
     try:
         token = anyio.lowlevel.current_token()
     except anyio.NoEventLoopError:
-        # anyio sees no loop from one of asyncio's plain callbacks, and nor need we.
         return NO_LOOP
     loop = _Asyncio(token) if isinstance(token.native_token, asyncio.AbstractEventLoop) else _Trio()
     _local.loop = loop

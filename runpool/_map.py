@@ -15,9 +15,10 @@ from outcome import Error, Outcome, Value
 
 from . import _checks as checks
 from ._errors import Aborted, Deadlock, JobCancelled, NotAwaitable
-from ._job import Options, Work
+from ._job import Work
 from ._limiter import BaseLimiter, refuse_wrapped
 from ._loops import protected
+from ._options import Options
 from ._pool import Pool
 from ._raising import add_notes, note, reraise, stray
 from ._slots import is_from_trio

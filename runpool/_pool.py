@@ -20,7 +20,7 @@ from ._job import Source, Work
 from ._limiter import BaseLimiter
 from ._loops import Bell, Task, overdue, protected
 from ._raising import add_notes, reraise, without_cancellation
-from ._ticket import DEFAULT_CAP, GRANTED, Sleeper
+from ._ticket import DEFAULT_CAP, GRANTED, RUNNING, Sleeper
 
 # More idle workers than this exit, so a burst does not leave its tasks behind.
 MOST_IDLE = 128
@@ -300,9 +300,9 @@ class Pool(Source):
                     self._free += 1
                     job.scope, yielded = None, False
                     job.fail(error, stopping=not self.open, last=bool(self.errors))
-                    if not self.open:
+                    if not self.open and job.state < RUNNING:  # it was lined up for a retry
                         self._drop_waiting()
-                    elif not scope.cancel_called:
+                    elif self.open and not scope.cancel_called:
                         loop.forgive()
                 else:
                     self._free += 1

@@ -14,15 +14,16 @@ import anyio.lowlevel
 from outcome import Error, Value
 
 from . import _checks as checks
-from ._backlog import Backlog, Job
+from ._backlog import Backlog
 from ._checks import Seconds
 from ._deadlock import Waiters
 from ._errors import QueueClosed
 from ._events import Event, Statistics
 from ._group import Group
-from ._job import Cost, Key, Priority, Weight, options_of
+from ._handle import Job
 from ._limiter import BaseLimiter, pause_length
 from ._loops import protected
+from ._options import Cost, Key, Priority, Weight, options_of
 from ._retry import Retry, check_retry
 from ._ticket import DELAYED, Ticket
 

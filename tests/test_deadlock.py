@@ -13,6 +13,7 @@ from runpool import (
     map_settled,
     stream_concurrent,
 )
+from runpool._loops import current_loop
 
 
 async def direct(limit):
@@ -225,3 +226,13 @@ async def test_a_streams_consumer_needs_only_the_next_result(clock, ordered):
         assert now() == 5
         with pytest.raises(Deadlock):
             await anext(results)
+
+
+@pytest.mark.parametrize("way", [direct, nested_map])
+async def test_a_wait_that_has_ended_leaves_no_record(clock, way):
+    limit = Limiter(2)
+    async with background() as tasks, limit:
+        await tasks.start("busy", limit.run, anyio.sleep, 1)
+        await way(limit)
+        assert current_loop().waits == {}
+    assert current_loop().held == {}

@@ -1,8 +1,11 @@
+import sys
+
 import anyio
+import pytest
 from helpers import Probe, background, echo
 from loops import now
 
-from runpool import Limiter, Rate, Retry, for_each, map_settled
+from runpool import Limiter, Queue, Rate, Retry, for_each, map_settled
 
 
 def record(source):
@@ -98,3 +101,42 @@ async def test_a_subscriber_may_steer_the_limiter(clock):
     limit.subscribe(steer)
     await for_each(probe, range(7), limiter=limit)
     assert probe.times == [0, 1, 1, 2, 2, 2, 2]
+
+
+async def test_one_listener_leaving_does_not_silence_another(clock):
+    looks = []
+    async with Queue() as queue:
+        events = record(queue)
+        queue.add(anyio.sleep, 1)
+        await queue.wait_until(lambda stats: looks.append(1) or stats.succeeded)
+        seen = len(looks)
+        queue.add(anyio.sleep, 1)
+    assert (events[-1], len(looks)) == (("idle", 2), seen)
+
+
+async def test_the_flags_describe_the_one_who_is_asked(clock):
+    limit = Limiter(9, rate=Rate(5, unit="t"), per_key_rate=Rate(1, per=9))
+    async with Queue(1, limiter=limit) as a, Queue(2, limiter=limit) as b:
+
+        def flags():
+            return [(s.rate_limited, s.saturated) for s in (a.statistics(), b.statistics())]
+
+        for queue in (a, a):
+            queue.add(anyio.sleep, 0.5, cost={"t": 2})
+        assert flags() == [(False, True), (False, False)]
+        b.add(echo, cost={"t": 5})
+        assert flags() == [(False, True), (True, True)]
+        await anyio.sleep(5)
+        for _ in range(2):
+            b.add(echo, key="k", cost={"t": 1})
+        await anyio.sleep(1)
+        assert flags() == [(False, False), (True, True)]
+        assert limit.statistics().rate_limited
+
+
+async def test_an_exit_request_from_a_subscriber_ends_the_call(clock):
+    limit = Limiter()
+    limit.subscribe(lambda event: event.kind == "succeeded" and sys.exit())
+    with pytest.raises(SystemExit):
+        await for_each(Probe(), range(3), limiter=limit, concurrency=1)
+    assert (now(), limit.active_count) == (1, 0)

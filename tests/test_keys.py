@@ -127,3 +127,12 @@ async def test_idle_keys_are_forgotten(clock, rate, next_use):
     gc.collect()
     assert not any(type(each) is Key for each in gc.get_objects())
     assert idle(limit)
+
+
+async def test_a_per_key_rate_checks_the_cost_of_keyed_jobs_only(clock):
+    limit = Limiter(per_key_rate=Rate(5, unit="tokens"))
+    await limit.run(echo, priority=1)
+    await limit.run(echo, cost={"tokens": 9})
+    for cost, message in [(None, "a rate counts"), ({"tokens": 9}, "never fit")]:
+        with pytest.raises(ValueError, match=message):
+            await limit.run(echo, key="k", cost=cost)

@@ -10,7 +10,17 @@ import trio
 from helpers import Probe, background, boom, checkpoints, echo, idle
 from loops import BACKENDS, now, on_trio, run, settle, task_count
 
-from runpool import JobCancelled, Limiter, Queue, Rate, Retry, Statistics, for_each, map_settled
+from runpool import (
+    JobCancelled,
+    Limiter,
+    Queue,
+    Rate,
+    Retry,
+    Statistics,
+    current_job,
+    for_each,
+    map_settled,
+)
 
 
 async def hold(limit, seconds):
@@ -407,3 +417,49 @@ async def test_a_second_loop_is_refused_while_there_are_holders(clock):
     assert errors[0] == 1
     assert "another event loop" in errors[1]
     assert idle(limit)
+
+
+async def test_option_functions_get_a_wrappers_keyword_arguments(clock):
+    @Limiter()(key=lambda url, host="default": (url, host))
+    async def job(url, host=None):
+        return current_job().key
+
+    assert await job("u", host="h") == ("u", "h")
+
+
+async def test_a_blocks_ending_is_reported_as_it_was(clock):
+    limit, events = Limiter(), []
+    limit.subscribe(lambda e: e.run_time is not None and events.append((e.kind, type(e.error))))
+    for block in (lambda: limit, limit.slot):
+        with pytest.raises(ValueError):
+            async with block():
+                await boom()
+        with anyio.move_on_after(1):
+            async with block():
+                await anyio.sleep(2)
+    assert events == [("failed", ValueError), ("cancelled", type(None))] * 2
+
+
+async def test_each_block_gives_back_its_own_slot(clock):
+    a, b, times = Limiter(9), Limiter(9), []
+    a.subscribe(lambda event: event.kind == "succeeded" and times.append(event.run_time))
+
+    async def job(_):
+        await a.__aenter__()
+        await anyio.sleep(1)
+        async with b, a.slot() as slot:
+            await anyio.sleep(2)
+            await a.__aexit__(None, None, None)
+            assert (a.active_count, b.active_count, slot.index) == (2, 1, 0)
+
+    async with background() as tasks:
+        await tasks.start(0, hold, a, 10)
+        await anyio.sleep(1)
+        await for_each(job, [0])
+    assert times == [3, 2, 10]
+
+
+async def test_a_maps_own_concurrency_counts_jobs_not_weights(clock):
+    probe = Probe()
+    await for_each(probe, range(4), concurrency=2, limiter=Limiter(10), weight=5)
+    assert probe.times == [0, 0, 1, 1]

@@ -233,6 +233,7 @@ async def test_a_stray_cancellation_is_that_items_failure(asyncio_clock):
 
     results = await map_settled(job, range(6), concurrency=2)
     assert [type(each.error) for each in results[1:3]] == [JobCancelled] * 2
+    assert isinstance(results[1].error.__cause__, asyncio.CancelledError)
     assert [each.value for each in results if isinstance(each, Value)] == [
         (item, 0) for item in (0, 3, 4, 5)
     ]
@@ -248,6 +249,9 @@ async def test_a_worker_survives_being_cancelled_between_jobs(asyncio_clock):
         return item
 
     assert await map_concurrent(job, count_up(3, delay=1), concurrency=1) == [0, 1, 2]
+    before = task_count()
+    async with runpool.stream_concurrent(job, count_up(9, delay=1)) as results:
+        assert len({task_count() - before async for each in results if each < 8}) == 1
 
 
 @MAPS
@@ -539,9 +543,12 @@ async def test_every_call_is_a_checkpoint(clock, call):
         assert scope.cancelled_caught
 
 
-@pytest.mark.parametrize("options", [{"concurrency": 1}, {"key": lambda item: 1 / 0}])
+@pytest.mark.parametrize(
+    ("fn", "options"),
+    [(echo, {"concurrency": 1}), (boom, {"concurrency": 1}), (echo, {"key": lambda item: 1 / 0})],
+)
 @pytest.mark.parametrize("source", [range, count_up])
-async def test_jobs_that_never_await_do_not_starve_other_tasks(clock, options, source):
+async def test_jobs_that_never_await_do_not_starve_other_tasks(clock, fn, options, source):
     seen, progress = [], []
 
     async def neighbour():
@@ -551,7 +558,7 @@ async def test_jobs_that_never_await_do_not_starve_other_tasks(clock, options, s
 
     async with anyio.create_task_group() as group:
         group.start_soon(neighbour)
-        await map_settled(echo, source(1000), on_settled=seen.append, **options)
+        await map_settled(fn, source(1000), on_settled=seen.append, **options)
     assert max(b - a for a, b in itertools.pairwise([0, *progress, 1000])) <= 300
 
 

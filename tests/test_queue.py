@@ -178,7 +178,7 @@ async def test_eviction_takes_the_oldest_of_the_lowest_priority(clock):
     assert [name for name, job in jobs.items() if job.status == "succeeded"] == ["c0", "d1", "e0"]
 
 
-async def test_a_job_that_backs_off_or_was_recalled_can_be_evicted(clock):
+async def test_a_job_that_backs_off_can_be_evicted(clock):
     async with Queue(1, max_pending=1, overflow="evict") as queue:
         flaky = queue.add(Probe(fail={None}), retry=Retry(backoff=50))
         queue.add(echo), queue.add(anyio.sleep, 5)
@@ -614,3 +614,40 @@ async def test_a_queue_keeps_neither_jobs_nor_arguments_nor_results(clock):
         await anyio.sleep(500)
         gc.collect()
         assert len(things) == 0
+
+
+async def test_priority_may_change_just_after_a_grant_or_during_a_backoff(clock):
+    async with Queue(1, on_error=lambda *_: None) as queue:
+        probe = Probe(0, fail={None})
+        job = queue.add(probe, retry=Retry(2, backoff=10, jitter=False))
+        job.priority = 1
+        await anyio.sleep(1)
+        job.priority = 2
+    assert (probe.times, job.priority) == ([0, 10], 2)
+
+
+async def test_a_job_whose_grant_was_taken_back_can_be_evicted(clock):
+    async with Queue(1, max_pending=1, overflow="evict") as queue:
+        job = queue.add(echo)
+        queue.pause(1)
+        queue.add(echo)
+        assert job.status == "cancelled"
+
+
+async def test_a_queue_under_a_rate_reuses_its_worker(clock):
+    async def job():
+        return anyio.get_current_task()
+
+    async with Queue(limiter=Limiter(rate=Rate(1))) as queue:
+        tasks = await queue.group().add_all([job] * 5)
+    assert len({task.coro for task in tasks}) == 1
+
+
+async def test_a_child_too_heavy_for_what_its_parent_leaves_free(clock):
+    async def parent(weight):
+        await queue.add(echo, weight=weight)
+
+    async with Queue(3) as queue:
+        await queue.add(parent, 1, weight=2)
+        with pytest.raises(Deadlock):
+            await queue.add(parent, 2, weight=2)

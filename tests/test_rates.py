@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import anyio
 import pytest
-from helpers import Probe, background, echo, idle
+from helpers import Probe, background, boom, echo, idle
 from loops import now, settle, stall
 from outcome import Error, Value
 
@@ -285,3 +285,25 @@ async def test_a_late_correction_is_charged_today_but_refunds_nothing(clock, rat
     assert now() == start
     with pytest.raises(RuntimeError, match="while its job runs"):
         job.correct_cost(tokens=1)
+
+
+async def test_a_job_that_fails_in_its_first_step_has_still_started(clock):
+    await map_settled(boom, range(3), limiter=Limiter(rate=Rate(1)))
+    assert now() == 2
+
+
+async def test_a_first_rate_counts_a_job_that_a_worker_went_straight_on_to(clock):
+    limit, probe = Limiter(1), Probe()
+    async with background() as tasks:
+        await tasks.start(0, for_each, probe, range(3), limiter=limit)
+        await anyio.sleep(1.5)
+        limit.rate = Rate(1, per=10)
+    assert probe.times == [0, 1, 11.5]
+
+
+async def test_a_new_overall_rate_counts_the_cost_of_a_running_job(clock):
+    limit = Limiter(per_key_rate=Rate(99, unit="tokens"))
+    async with limit.slot(cost=tokens(5)):
+        limit.rate = Rate(5, per=10, unit="tokens")
+    await limit.run(echo, cost=tokens(1))
+    assert now() == 10

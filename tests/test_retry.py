@@ -383,3 +383,9 @@ def test_every_form_of_http_date_is_read_as_gmt(form, monkeypatch):
     finally:
         monkeypatch.undo()
         time.tzset()
+
+
+async def test_a_retry_after_shorter_than_the_backoff_is_all_that_is_waited(clock):
+    probe = Probe(0)
+    await for_each(fails_once(probe, RetryAfter(0.25)), [0], retry=Retry(backoff=9))
+    assert probe.times == [0, 0.25]

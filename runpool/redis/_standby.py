@@ -8,9 +8,9 @@ import anyio
 import anyio.abc
 
 from .._callers import Call
-from .._job import Options
 from .._limiter import Limiter
 from .._loops import protected
+from .._options import Options
 from .._ticket import RUNNING, Ticket
 
 Answer = Callable[[Ticket, Exception | None], None]
