@@ -1,3 +1,4 @@
+import asyncio
 import contextvars
 import os
 import subprocess
@@ -10,6 +11,7 @@ import anyio
 import blocking
 import pytest
 from helpers import echo, notes
+from loops import BACKENDS, run
 from outcome import Value
 
 from runpool import (
@@ -137,9 +139,26 @@ def test_a_scripts_own_function_is_sent_but_not_a_prompts(tmp_path):
         "    print(runpool.sync.map_concurrent(work, [1, 2]))"
     )
     (script := tmp_path / "script.py").write_text(code)
-    run = partial(subprocess.run, capture_output=True, text=True)
-    result = run([sys.executable, "-W", "error", script])
+    python = partial(subprocess.run, capture_output=True, text=True)
+    result = python([sys.executable, "-W", "error", script])
     assert (result.stdout, result.stderr) == ("[2, 4]\n", "")
     script.write_text(code.replace("if __name__ == '__main__'", "if True"))
-    assert 'must be under \'if __name__ == "__main__"' in run([sys.executable, script]).stderr
-    assert "notebook or prompt" in run([sys.executable, "-c", code]).stderr
+    assert 'must be under \'if __name__ == "__main__"' in python([sys.executable, script]).stderr
+    assert "notebook or prompt" in python([sys.executable, "-c", code]).stderr
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_thread_keeps_its_slot_through_a_task_cancel(backend):
+    def job():
+        loop.call_soon_threadsafe(task.cancel)
+        time.sleep(0.1)
+        seen.append(limit.active_count)
+
+    async def main():
+        nonlocal loop, task
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(limit.run(in_thread(job)))
+        await asyncio.wait([task])
+        assert (task.cancelled(), seen, limit.active_count) == (True, [1], 0)
+
+    limit, seen, loop, task = Limiter(1), [], None, None
+    run(backend, main, jumping=False)

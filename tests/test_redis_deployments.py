@@ -1,4 +1,5 @@
 import logging
+import subprocess
 import traceback
 from contextlib import ExitStack, asynccontextmanager
 from urllib.parse import quote
@@ -10,7 +11,7 @@ import trustme
 from coredis.connection import TCPLocation
 from helpers import Probe, echo
 from redis_helpers import connect, counts, until
-from redis_servers import Server, free_port, wait_for
+from redis_servers import Server, free_port, redis_binary, wait_for
 
 from runpool import Rate, for_each
 from runpool.redis import StoreUnavailable
@@ -87,7 +88,8 @@ async def test_a_cluster_of_three(two_backends):
             for _ in range(3)
         ]
         places = [f"127.0.0.1:{node.port}" for node in nodes]
-        nodes[0].cli("--cluster", "create", *places, "--cluster-yes")
+        create = [redis_binary("redis-cli"), "--cluster", "create", *places, "--cluster-yes"]
+        subprocess.run(create, check=True, capture_output=True)
         wait_for(lambda: all("cluster_state:ok" in node.cli("CLUSTER", "INFO") for node in nodes))
         for name in ("a", "b", "c", "{x} y:é"):
             await shares_its_limits(lambda: coredis.RedisCluster("127.0.0.1", nodes[0].port), name)
