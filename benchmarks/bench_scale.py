@@ -90,7 +90,7 @@ async def a_million_queued():
     async with Queue(AT_ONCE, paused=True) as queue:
         before, tasks = allocated(), len(asyncio.all_tasks())
         for item in range(MILLION):
-            queue.add(asyncio_job, item)
+            queue.add(asyncio_job, item, priority=item % 3)
         waiting, tasks = allocated() - before, len(asyncio.all_tasks()) - tasks
         queue.resume()
         await queue.join()
@@ -99,6 +99,7 @@ async def a_million_queued():
 
 
 def run():
+    anyio.run(stream_peak, 1000)  # so that no import is counted
     few, many = traced(stream_peak, MILLION // 10), traced(stream_peak, MILLION)
     each, tasks, left = traced(a_million_queued)
     sizes = [
@@ -109,7 +110,10 @@ def run():
             "left by a million keys, used once each",
             f"{traced(left_by_a_million_keys) / 1024:.0f} KiB",
         ],
-        ["each of a million waiting queue jobs, with its argument", f"{each:.0f} bytes"],
+        [
+            "each of a million waiting queue jobs, with its argument and priority",
+            f"{each:.0f} bytes",
+        ],
         ["tasks that they take", tasks],
         ["left in the open queue once they have run", f"{left / 1024:.0f} KiB"],
     ]

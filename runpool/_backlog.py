@@ -19,7 +19,7 @@ from ._job import Work
 from ._limiter import BaseLimiter, refuse_wrapped
 from ._line import Entry, Line
 from ._loops import Task, protected
-from ._options import Options
+from ._options import PLAIN, Options
 from ._pool import Pool
 from ._raising import chain, reraise
 from ._ticket import CANCELLED, DELAYED, FAILED, GRANTED, OUT, RUNNING, SUCCEEDED
@@ -189,6 +189,8 @@ class Backlog(Pool):
             self.dropped(job, JobCancelled("the queue was stopped"))
             return job
         job.submit(front)
+        if options.timeout is None and options.retry is None:
+            job.options = PLAIN  # the job has taken the rest, and need not keep them twice
         if self._victims is not None:
             self.requeued(job)
             if full and self.pending > self.max_pending:

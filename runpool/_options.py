@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
@@ -54,7 +55,7 @@ class Options:
 
 
 PLAIN = Options()
-_ZERO, _ONE = 0, 1  # compared by identity, so that False and True still go through the checks
+_by_priority = functools.lru_cache(256)(Options)
 
 
 def options_of(
@@ -67,6 +68,6 @@ def options_of(
 ) -> Options:
     """`Options`, for callers that are given them anew with every job."""
     unset = key is None and cost is None and timeout is None and retry is None
-    if unset and priority is _ZERO and weight is _ONE:
-        return PLAIN
+    if unset and type(priority) is type(weight) is int and weight == 1:
+        return _by_priority(priority) if priority else PLAIN
     return Options(priority, key, weight, cost, timeout, retry)

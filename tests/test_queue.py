@@ -651,3 +651,49 @@ async def test_a_child_too_heavy_for_what_its_parent_leaves_free(clock):
         await queue.add(parent, 1, weight=2)
         with pytest.raises(Deadlock):
             await queue.add(parent, 2, weight=2)
+
+
+@pytest.mark.parametrize("jump", [{"priority": 1}, {"front": True}])
+async def test_a_late_job_that_comes_first_passes_the_limiters_other_users_too(clock, jump):
+    limit, probe = Limiter(1), Probe()
+    async with Queue(limiter=limit) as a, Queue(limiter=limit) as b:
+        for queue, name in [(a, "running"), (a, "a"), (b, "b")]:
+            queue.add(probe, name)
+        b.add(probe, "jumps", **jump)
+    assert probe.items == ["running", "jumps", "a", "b"]
+
+
+async def test_a_heavy_job_that_comes_to_the_front_can_close_the_trap(clock):
+    async def parent():
+        await anyio.sleep(0.5)
+        await queue.add(echo)
+
+    async with Queue(2) as queue:
+        job = queue.add(parent)
+        queue.add(anyio.sleep, 1), queue.add(anyio.sleep, 1), queue.add(echo, weight=2)
+        with pytest.raises(Deadlock):
+            await job
+
+
+async def test_a_heavy_jobs_slots_are_not_handed_to_a_single_light_one(clock):
+    limit, probe = Limiter(2), Probe()
+    async with Queue(limiter=limit) as queue:
+        queue.add(anyio.sleep, 1, weight=2)
+        await settle()
+        limit.resume()  # any call that makes the limiter take stock
+        for item in range(4):
+            queue.add(probe, item)
+    assert probe.times == [1, 1, 2, 2]
+
+
+async def test_failures_are_counted_and_a_closed_queue_is_let_go_by_its_limiter(clock):
+    limit, kinds = Limiter(), []
+    async with Queue(limiter=limit, on_error=lambda *_: None) as queue:
+        queue.subscribe(listener := lambda event: kinds.append(event.kind))
+        queue.add(boom), queue.add(boom)
+    assert queue.statistics().failed == limit.statistics().failed == kinds.count("failed") == 2
+    listener = weakref.ref(listener)
+    del queue
+    await settle()
+    gc.collect()
+    assert listener() is None
