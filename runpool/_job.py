@@ -13,7 +13,7 @@ import anyio
 import anyio.from_thread
 
 from ._admission import Admission
-from ._errors import JobCancelled, NotAwaitable, RetryAfter
+from ._errors import JobCancelled, NotAwaitable
 from ._events import EventKind, RunningJob
 from ._loops import unprotected
 from ._options import PLAIN, Options
@@ -25,7 +25,7 @@ from ._raising import (
     stray,
     without_cancellation,
 )
-from ._retry import LONGEST_PAUSE, Retry, delay_after
+from ._retry import LONGEST_PAUSE, Retry, delay_after, retry_afters
 from ._ticket import CANCELLED, FAILED, OUT, RUNNING, SUCCEEDED, Share, Ticket
 
 # The running job and its index. A worker reuses one record for item after item of a map,
@@ -186,12 +186,14 @@ class Work(Ticket):
 
     def obey(self, error: BaseException | None) -> bool:
         """Pause for a `RetryAfter`, unless this is a map that left that to an inner limiter."""
-        if not isinstance(error, RetryAfter) or error.seconds > LONGEST_PAUSE:
+        asked = retry_afters(error)
+        if not asked or (seconds := max(each.seconds for each in asked)) > LONGEST_PAUSE:
             return False
-        if self.share.private and error._obeyed:
+        if self.share.private and all(each._obeyed for each in asked):
             return False
-        error._obeyed = not self.share.private
-        self.share.admission.pause(error.seconds, self.key)
+        for each in asked:
+            vars(each)["_obeyed"] = not self.share.private  # a subclass may be frozen
+        self.share.admission.pause(seconds, self.key)
         return True
 
     def end(self, state: int, error: BaseException | None) -> None:

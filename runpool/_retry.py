@@ -28,7 +28,8 @@ class Retry:
         attempts: The most attempts, the first included.
         on: What to retry: an exception type, a tuple of them or a predicate.
             ``RetryAfter`` is always retried; ``JobCancelled``, ``Aborted`` and
-            ``Deadlock`` never are.
+            ``Deadlock`` never are. An ``ExceptionGroup``, as from a job's own task
+            group, also matches if all the errors in it do.
         backoff: The first delay in seconds, doubled each time, or a function
             ``(attempt, error) -> seconds``, whose answer is used as it is.
         max_backoff: Where the doubling stops, in seconds.
@@ -81,19 +82,42 @@ def check_retry(retry: object) -> Retry | None:
     raise TypeError(f"retry must be a Retry, such as Retry(attempts=3), got {checks.show(retry)}")
 
 
+def _leaves(error: BaseException) -> list[BaseException]:
+    """The errors in a group and in the groups inside it. Any other error stands for itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error]
+
+
+def retry_afters(error: BaseException | None) -> list[RetryAfter]:
+    """The requests to pause that `error` consists of. Empty if it holds anything else."""
+    leaves = [] if error is None else _leaves(error)
+    asked = [leaf for leaf in leaves if isinstance(leaf, RetryAfter)]
+    return asked if len(asked) == len(leaves) else []
+
+
+def _matches(on: On, error: Exception) -> bool:
+    if isinstance(error, RetryAfter):
+        return True
+    if isinstance(error, on) if isinstance(on, type | tuple) else checks.call("on", on, error):
+        return True
+    return isinstance(error, ExceptionGroup) and all(_matches(on, e) for e in error.exceptions)
+
+
 def delay_after(retry: Retry, attempt: int, error: Exception) -> float | None:
     """Seconds until the next attempt, or None if there is to be none."""
     if attempt >= retry.attempts:
         return None
-    if isinstance(error, JobCancelled | Aborted | Deadlock | NotAwaitable):
+    leaves = _leaves(error)
+    if any(isinstance(leaf, JobCancelled | Aborted | Deadlock | NotAwaitable) for leaf in leaves):
         return None
-    if isinstance(error, RetryAfter):
-        return error.seconds if error.seconds <= LONGEST_PAUSE else None
-    on = retry.on
-    if not (
-        isinstance(error, on) if isinstance(on, type | tuple) else checks.call("on", on, error)
-    ):
+    asked = max((leaf.seconds for leaf in leaves if isinstance(leaf, RetryAfter)), default=0.0)
+    if asked > LONGEST_PAUSE or not _matches(retry.on, error):
         return None
+    return asked if retry_afters(error) else max(asked, _backoff(retry, attempt, error))
+
+
+def _backoff(retry: Retry, attempt: int, error: Exception) -> float:
     if callable(retry.backoff):
         return checks.seconds("backoff's result", retry.backoff(attempt, error), zero=True)
     delay = min(retry.backoff * 2.0 ** min(attempt - 1, 64), retry.max_backoff)

@@ -389,3 +389,71 @@ async def test_a_retry_after_shorter_than_the_backoff_is_all_that_is_waited(cloc
     probe = Probe(0)
     await for_each(fails_once(probe, RetryAfter(0.25)), [0], retry=Retry(backoff=9))
     assert probe.times == [0, 0.25]
+
+
+def grouped(*errors):
+    return ExceptionGroup("outer", [ExceptionGroup("inner", errors[:1]), *errors[1:]])
+
+
+@WAYS
+async def test_a_failure_in_the_jobs_own_task_group_is_retried_as_itself(clock, way):
+    async def refuse():
+        raise ConnectionError
+
+    async def job(_):
+        if current_job().attempt == 1:
+            async with anyio.create_task_group() as group:
+                group.start_soon(refuse)
+        return current_job().attempt
+
+    assert await way(job, Limiter(), retry=Retry(on=ConnectionError)) == 2
+
+
+@pytest.mark.parametrize(
+    ("errors", "on", "again_after"),
+    [
+        ([ConnectionError(), KeyError()], (OSError, KeyError), 2),
+        ([ConnectionError(), KeyError()], OSError, None),
+        ([OSError(), OSError()], lambda error: isinstance(error, OSError), 2),
+        ([OSError(), KeyError()], lambda error: isinstance(error, OSError), None),
+        ([KeyError()], ExceptionGroup, 2),
+        ([KeyError()], lambda error: isinstance(error, ExceptionGroup), 2),
+        ([JobCancelled()], Exception, None),
+        ([OSError(), Aborted()], Exception, None),
+        ([RetryAfter(1)], OSError, 1),
+        ([RetryAfter(7), RetryAfter(1)], OSError, 7),
+        ([RetryAfter(7), OSError()], OSError, 7),
+        ([RetryAfter(1), OSError()], OSError, 2),
+        ([RetryAfter(1), KeyError()], OSError, None),
+        ([RetryAfter(1), RetryAfter(3601)], Exception, None),
+    ],
+)
+async def test_a_group_is_retried_if_all_its_errors_would_be(clock, errors, on, again_after):
+    probe = Probe(0)
+    retry = Retry(on=on, backoff=2, jitter=False)
+    await map_settled(fails_once(probe, grouped(*errors)), [0], retry=retry)
+    assert probe.times == ([0] if again_after is None else [0, again_after])
+
+
+@pytest.mark.parametrize(("other", "pause"), [(RetryAfter, 7), (KeyError, 0)])
+async def test_a_group_of_nothing_but_retry_afters_pauses_for_the_longest(clock, other, pause):
+    limit = Limiter()
+    with pytest.raises(ExceptionGroup):
+        async with limit:
+            raise grouped(RetryAfter(1), other(7))
+    await limit.run(echo)
+    assert now() == pause
+
+
+async def test_a_map_leaves_a_grouped_retry_after_to_the_limiter_that_obeyed_it(clock):
+    inner, probe = Limiter(), Probe(0)
+
+    async def job(item):
+        await probe(item)
+        if item == 0:
+            async with inner:
+                raise grouped(RetryAfter(5))
+
+    await map_settled(job, [0, 1], concurrency=1)
+    assert probe.times == [0, 0]
+    assert inner.statistics().paused
