@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from . import _checks as checks
 from ._checks import Seconds
 from ._errors import Aborted, Deadlock, JobCancelled, NotAwaitable, RetryAfter
+from ._raising import leaves
 
 LONGEST_PAUSE = 3600.0
 
@@ -82,18 +83,11 @@ def check_retry(retry: object) -> Retry | None:
     raise TypeError(f"retry must be a Retry, such as Retry(attempts=3), got {checks.show(retry)}")
 
 
-def _leaves(error: BaseException) -> list[BaseException]:
-    """The errors in a group and in the groups inside it. Any other error stands for itself."""
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
-    return [error]
-
-
 def retry_afters(error: BaseException | None) -> list[RetryAfter]:
     """The requests to pause that `error` consists of. Empty if it holds anything else."""
-    leaves = [] if error is None else _leaves(error)
-    asked = [leaf for leaf in leaves if isinstance(leaf, RetryAfter)]
-    return asked if len(asked) == len(leaves) else []
+    inside = [] if error is None else leaves(error)
+    asked = [leaf for leaf in inside if isinstance(leaf, RetryAfter)]
+    return asked if len(asked) == len(inside) else []
 
 
 def _matches(on: On, error: Exception) -> bool:
@@ -108,10 +102,10 @@ def delay_after(retry: Retry, attempt: int, error: Exception) -> float | None:
     """Seconds until the next attempt, or None if there is to be none."""
     if attempt >= retry.attempts:
         return None
-    leaves = _leaves(error)
-    if any(isinstance(leaf, JobCancelled | Aborted | Deadlock | NotAwaitable) for leaf in leaves):
+    inside = leaves(error)
+    if any(isinstance(leaf, JobCancelled | Aborted | Deadlock | NotAwaitable) for leaf in inside):
         return None
-    asked = max((leaf.seconds for leaf in leaves if isinstance(leaf, RetryAfter)), default=0.0)
+    asked = max((leaf.seconds for leaf in inside if isinstance(leaf, RetryAfter)), default=0.0)
     if asked > LONGEST_PAUSE or not _matches(retry.on, error):
         return None
     return asked if retry_afters(error) else max(asked, _backoff(retry, attempt, error))
