@@ -7,11 +7,15 @@ import math
 import reprlib
 from collections.abc import Callable, Hashable, Mapping
 from datetime import timedelta
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, TypeAlias
 
 Seconds: TypeAlias = float | timedelta
 
 _OWN_OPTIONS = {"Rate": "a Limiter's rate=", "Bucket": "a Limiter's rate=", "Limiter": "limiter="}
+
+_YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 _brief = reprlib.Repr()
 _brief.maxother = 80
@@ -99,11 +103,31 @@ def cost(value: Any) -> dict[str, float] | None:
         return None
     if not isinstance(value, Mapping):
         raise TypeError(f'cost must map units to amounts, as in {{"tokens": 9}}, got {show(value)}')
-    return {unit: amount(f"cost[{unit!r}]", each) for unit, each in value.items()} or None
+    return {unit: amount(f"cost[{unit!r}]", n, zero=True) for unit, n in value.items()} or None
+
+
+def not_generator(name: str, fn: Any) -> None:
+    """Refuse a callable that yields: calling it would run none of its code."""
+    while type(fn) is not FunctionType:
+        if isinstance(fn, MethodType):
+            fn = fn.__func__
+        elif isinstance(fn, partial):
+            fn = fn.func
+        elif type(fn := type(fn).__call__) is not FunctionType:
+            return
+    flags = fn.__code__.co_flags
+    if flags & _YIELDS and not flags & inspect.CO_ITERABLE_COROUTINE:  # see types.coroutine
+        raise TypeError(
+            f"{name} must return its result, but {fn.__qualname__} is a generator function, so "
+            "calling it runs none of its code: collect what it yields in a list, and return that"
+        )
 
 
 def function(fn: object) -> None:
+    if type(fn) is FunctionType and not fn.__code__.co_flags & _YIELDS:
+        return  # the usual case, kept quick since `run` and `add` come here for every job
     if callable(fn):
+        not_generator("fn", fn)
         return
     if inspect.iscoroutine(fn):
         fn.close()  # else a "never awaited" warning would follow this error
@@ -122,6 +146,7 @@ def callback(name: str, value: object) -> None:
     """Require a plain function: runpool calls these without awaiting them."""
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {show(value)}")
+    not_generator(name, value)
     if is_async(value):
         raise TypeError(
             f"{name} must be a plain function, got the async function {show(value)}: "

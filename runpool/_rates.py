@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -17,7 +18,8 @@ class Rate:
     Args:
         limit: Starts, or an amount of ``unit``.
         per: The window, in seconds or as a ``timedelta``.
-        smooth: Spread the starts evenly over the window.
+        smooth: Spread the starts evenly over the window. ``limit`` may then be a fraction, and
+            is restated in whole starts: 0.5 a second becomes 1 in 2 seconds.
         from_finish: Count a job from its start until ``per`` seconds after its end, so
             that the server sees the limit kept whatever the latency.
         unit: Count each job's ``cost[unit]`` in place of its start.
@@ -38,6 +40,9 @@ class Rate:
         from_finish: bool = False,
         unit: str | None = None,
     ) -> None:
+        if smooth is True and unit is None and (pace := checks.amount("limit", limit)) % 1:
+            limit = math.ceil(pace)
+            per = checks.seconds("per", per) * limit / pace
         vars(self).update(
             limit=_size("limit", limit, unit),
             per=checks.seconds("per", per),
@@ -86,7 +91,8 @@ RateList: TypeAlias = tuple[Rate | Bucket, ...]
 
 def _size(name: str, value: float, unit: object) -> float:
     if unit is None:
-        wanted = "a whole number of starts from 1 (for a fraction, lengthen the period)"
+        remedy = "lengthen the period" + (" or pass smooth=True" if name == "limit" else "")
+        wanted = f"a whole number of starts from 1 (for a fraction, {remedy})"
         return int(checks.number(name, value, wanted, lambda n: n >= 1 and n % 1 == 0))
     if not isinstance(unit, str) or not unit:
         raise TypeError(f'unit must be a name, such as "tokens", got {checks.show(unit)}')

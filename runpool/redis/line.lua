@@ -80,8 +80,8 @@ end
 local function can_ever_fit(ticket)
   for _, rates in ipairs({ limits.rate, ticket.key and limits.per_key_rate }) do
     for _, rate in ipairs(rates) do
-      local amount = amount_of(rate, ticket.cost)
-      if amount == 0 or amount > (rate.limit or rate.capacity) then
+      local missing = rate.unit and not (ticket.cost and ticket.cost[rate.unit])
+      if missing or amount_of(rate, ticket.cost) > (rate.limit or rate.capacity) then
         return false
       end
     end
