@@ -100,7 +100,7 @@ class Meter(ABC):
 
 
 class Window(Meter):
-    __slots__ = ("behind", "gap", "limit", "next_at")
+    __slots__ = ("behind", "gap", "limit", "next_at", "refund_until")
 
     def __init__(self, rate: Rate) -> None:
         super().__init__(rate.unit, rate.per, rate.from_finish)
@@ -108,6 +108,12 @@ class Window(Meter):
         self.gap = rate.per / rate.limit if rate.smooth else 0.0
         self.next_at = -math.inf
         self.behind = 0.0
+        # A correction gives back time that has often been waited out already. So the pace may
+        # reach back by as much, less the time since: an idle limiter saves up no burst.
+        self.refund_until = -math.inf
+
+    def _refunded(self, now: float) -> float:
+        return max(self.refund_until - now, 0.0)
 
     def opens_at(self, amount: float, now: float) -> float:
         self.advance(now)
@@ -123,7 +129,7 @@ class Window(Meter):
     def reserve(self, amount: float, now: float, late: float) -> None:
         self.held += amount
         if self.gap:
-            due = now - min(max(late, self.behind), CATCH_UP)
+            due = now - min(max(late, self.behind), CATCH_UP) - self._refunded(now)
             self.next_at = max(self.next_at, due) + amount * self.gap
             self.behind = now - self.next_at if now > self.next_at else 0.0
 
@@ -134,11 +140,13 @@ class Window(Meter):
     def pace(self, use: Use, start: float) -> None:
         """A start that came long after its grant moves the pace along with it."""
         if self.gap:
-            self.next_at = max(self.next_at, start - CATCH_UP + self.amount(use.cost) * self.gap)
+            due = start - CATCH_UP - self._refunded(start)
+            self.next_at = max(self.next_at, due + self.amount(use.cost) * self.gap)
 
     def correct(self, use: Use, change: float, now: float) -> None:
         super().correct(use, change, now)
         self.next_at += change * self.gap
+        self.refund_until = max(self.refund_until, now - change * self.gap)
 
     def idle_at(self) -> float:
         return max(self.leaves_at(self.log[-1]) if self.log else -math.inf, self.next_at)

@@ -1,3 +1,5 @@
+import itertools
+import random
 from datetime import timedelta
 
 import anyio
@@ -307,3 +309,35 @@ async def test_a_new_overall_rate_counts_the_cost_of_a_running_job(clock):
         limit.rate = Rate(5, per=10, unit="tokens")
     await limit.run(echo, cost=tokens(1))
     assert now() == 10
+
+
+# An estimate fills the window while its job runs. So in the long run no schedule can use more
+# than 93.7% of the quota if jobs take one second, or 88.2% if they take two.
+@pytest.mark.parametrize(("seconds", "used"), [(1, 0.92), (2, 0.86)])
+@pytest.mark.parametrize(("keyed", "spread"), [(False, 0), (False, 0.5), (True, 0.5)])
+async def test_a_smooth_rate_spends_what_corrections_give_back(
+    asyncio_clock, seconds, used, keyed, spread
+):
+    async def job(_):
+        starts.append(now())
+        await anyio.sleep(seconds * chance.uniform(1 - spread, 1 + spread))
+        current_job().correct_cost(tokens=2000)
+
+    rate, starts, chance = Rate(600_000, per=60, unit="tokens", smooth=True), [], random.Random(0)
+    limit = Limiter(256, per_key_rate=rate) if keyed else Limiter(256, rate=rate)
+    with anyio.move_on_after(300):
+        await for_each(job, itertools.count(), limiter=limit, cost=tokens(10_000), key="k")
+    assert len(starts) * 2000 / (5 * 600_000) > used
+    assert all(b - a >= 60 - 1e-6 for a, b in zip(starts, starts[300:], strict=False))
+
+
+async def test_what_a_correction_gives_back_is_not_saved_up_for_a_burst(clock):
+    async def job(_):
+        await anyio.sleep(20)
+        current_job().correct_cost(tokens=0)
+
+    limit, probe = Limiter(rate=Rate(60, per=60, unit="tokens", smooth=True)), Probe(0)
+    await for_each(job, range(10), limiter=limit, cost=tokens(1))
+    await anyio.sleep(2)
+    await for_each(probe, range(3), limiter=limit, cost=tokens(1))
+    assert probe.times == [31, 32, 33]

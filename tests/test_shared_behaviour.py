@@ -108,6 +108,8 @@ def tokens(amount):
         ({"concurrency": 2}, [0, 0, 1, 1, 2]),
         ({"rate": Rate(2, per=2 * T)}, [0, 0, 2, 2, 4]),
         ({"rate": Rate(3, per=3 * T, smooth=True)}, [0, 1, 2, 3]),
+        ({"rate": Rate(0.5, per=T, smooth=True)}, [0, 2, 4]),
+        ({"rate": Rate(2.5, per=2.5 * T, smooth=True)}, [0, 1, 2, 3, 4]),
         ({"rate": Rate(2, per=T, from_finish=True)}, [0, 0, 2, 2, 4]),
         ({"rate": Bucket(3, refill=2, every=2 * T)}, [0, 0, 0, 2, 2, 4]),
         ({"rate": [Rate(2, per=T), Rate(3, per=3 * T)]}, [0, 0, 1, 3, 3, 4]),
@@ -200,6 +202,43 @@ async def test_correct_cost(kit, rate, real, tick):
         await kit.settle()
         await limit.run(kit.job(), cost=tokens(60))
     kit.check([0, tick])
+
+
+@shared
+async def test_a_smooth_rate_spends_a_refund_that_comes_after_its_pause(kit):
+    rate = Rate(100, per=10 * T, unit="tokens", smooth=True)
+    async with kit.limiter(rate=rate) as limit:
+        async with limit.slot(cost=tokens(30)) as job:
+            await kit.job(3)()
+            job.correct_cost(tokens=10)
+        await for_each(kit.job(), [30, 10, 10], limiter=limit, cost=tokens)
+    kit.check([0, 3, 4, 5])
+
+
+@pytest.mark.parametrize(
+    ("rate", "ticks"),
+    [
+        (Rate(5, per=2 * T, unit="tokens"), [0, 0, 0, 0, 2]),
+        (Rate(5, per=2 * T, unit="tokens", from_finish=True), [0, 0, 0, 0, 2]),
+        (Rate(5, per=2 * T, unit="tokens", smooth=True), [0, 0, 0, 2, 2]),
+        (Bucket(5, refill=5, every=2 * T, unit="tokens"), [0, 0, 0, 0, 2]),
+    ],
+)
+@shared
+async def test_a_cost_of_nothing_spends_nothing(kit, rate, ticks):
+    async with kit.limiter(rate=rate) as limit:
+        await for_each(kit.job(), [0, 0, 5, 0, 1], limiter=limit, cost=tokens)
+    kit.check(ticks)
+
+
+@shared
+async def test_a_cost_of_nothing_can_be_corrected(kit):
+    async with kit.limiter(rate=Rate(5, per=2 * T, unit="tokens")) as limit:
+        async with limit.slot(cost=tokens(0)) as job:
+            await kit.job()()
+            job.correct_cost(tokens=6)
+        await limit.run(kit.job(), cost=tokens(0))
+    kit.check([0, 2])
 
 
 @pytest.mark.parametrize("per_key", [{"per_key": 1}, {"per_key_rate": Rate(1, per=2 * T)}])

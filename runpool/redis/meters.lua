@@ -152,7 +152,8 @@ local function charge(rates, key, held, cost)
     end
     if rate.smooth then
       local late = math.min(math.max(now - (meter.due or now), meter.behind), CATCH_UP)
-      meter.next_at = math.max(meter.next_at, now - late) + mark.amount * rate.per / rate.limit
+      local refunded = math.max((meter.refund_until or 0) - now, 0)
+      meter.next_at = math.max(meter.next_at, now - late - refunded) + mark.amount * rate.per / rate.limit
       meter.behind = math.max(now - meter.next_at, 0)
     end
     meter.due, marks[rate.id] = nil, mark
@@ -182,6 +183,9 @@ local function amend(rates, key, held, marks, cost)
       end
       if rate.smooth then
         meter.next_at = meter.next_at + change * rate.per / rate.limit
+        if cost then -- the pace may reach back for time that was waited out in vain
+          meter.refund_until = math.max(meter.refund_until or 0, now - change * rate.per / rate.limit)
+        end
       end
       mark.amount = amount
     end
