@@ -13,7 +13,6 @@ import anyio.lowlevel
 from . import _checks as checks
 from ._deadlock import Search, Waiters
 from ._errors import Deadlock, JobCancelled, QueueClosed, QueueFull
-from ._events import logger
 from ._handle import Job, Status
 from ._job import Work
 from ._limiter import BaseLimiter, refuse_wrapped
@@ -23,7 +22,7 @@ from ._options import PLAIN, Options
 from ._pool import Pool
 from ._raising import chain, reraise
 from ._ticket import CANCELLED, DELAYED, FAILED, GRANTED, OUT, RUNNING, SUCCEEDED
-from ._unreceived import Unreceived
+from ._unreceived import Unreceived, log_failure
 
 _UNAWAITED = "job %r failed before anyone awaited it (on_error or a group would receive it instead)"
 
@@ -54,8 +53,10 @@ class Queued(Work, Job[Any]):
     def id(self) -> Hashable:
         if self.name is None:  # made on demand: nobody can ask for it without having read it
             self.name = f"job-{self.index}"
+            while self.name in self.share.named:  # the user gave that id to another job
+                self.name = f"{self.name}+"
             if self.state <= OUT:
-                self.share.named.setdefault(self.name, self)
+                self.share.named[self.name] = self
         return self.name
 
     @property
@@ -109,7 +110,7 @@ class Queued(Work, Job[Any]):
     def receive(self) -> BaseException | None:
         """The error of a settled job, which now counts as received."""
         self.share.unreceived.discard(self)
-        return None if self.error is None else self.error.with_traceback(self.value)
+        return None if self.error is None else BaseException.with_traceback(self.error, self.value)
 
 
 class Backlog(Pool):
@@ -156,6 +157,15 @@ class Backlog(Pool):
             raise ValueError(
                 f"id {checks.show(name)} belongs to a job that has not settled: "
                 "choose another, or cancel that job first"
+            )
+
+    def check_room(self, count: int) -> None:
+        """Refuse `count` more jobs if they would not fit even with every free slot taken."""
+        free = 0 if self.paused else max(self.cap - self.used, 0)
+        if self._victims is None and count > max(self.max_pending - self.pending, 0) + free:
+            raise QueueFull(
+                f"{count} more jobs do not fit the queue's max_pending of {self.max_pending}, "
+                "so none was added: add fewer at a time, or raise max_pending"
             )
 
     @protected
@@ -291,9 +301,10 @@ class Backlog(Pool):
                 except BaseException as fault:
                     self.stop(chain(fault, error))
             elif not self.fail_fast:
-                self.unreceived.add(job)
-                if not awaited and job.on_settled is None:
-                    logger.error(_UNAWAITED, job.id, exc_info=error)
+                expected = awaited or job.on_settled is not None
+                self.unreceived.add(job, job.id, logged=not expected)
+                if not expected:
+                    log_failure(_UNAWAITED, job.id, error)
 
     def stop(self, error: BaseException | None = None) -> None:
         if error is not None and self.block is not None:
@@ -301,7 +312,8 @@ class Backlog(Pool):
         super().stop(error)
 
     def take_error(self) -> BaseException | None:
-        if (group := self.unreceived.take()) is not None:
+        # After another error it becomes a note, which shows only a few of its errors.
+        if (group := self.unreceived.take(to_raise=not self.errors)) is not None:
             self.errors.append(group)
         return super().take_error()
 

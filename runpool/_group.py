@@ -11,7 +11,7 @@ from outcome import Error, Value
 from . import _checks as checks
 from ._backlog import Backlog, Queued
 from ._checks import Seconds
-from ._errors import Deadlock, JobCancelled
+from ._errors import Deadlock, JobCancelled, QueueFull
 from ._handle import Job
 from ._options import Cost, Key, Options, Priority, Weight, options_of
 from ._raising import add_notes, reraise
@@ -99,13 +99,24 @@ class Group(Generic[R]):
         timeout: Seconds | None = None,
         retry: Retry | None = None,
     ) -> Self:
-        """Add a job for each function, and return the group, ready to be awaited."""
+        """Add a job for each function, and return the group, ready to be awaited.
+
+        Raises:
+            QueueFull: They do not all fit under ``max_pending``. None of them will run.
+        """
         options = Options(priority, key, weight, cost, timeout, retry)
         fns = list(fns)
         for fn in fns:
             self._backlog.check(fn, None)
-        for fn in fns:
-            self._backlog.add(fn, (), None, False, options, self._join)
+        if not self._cancelled:  # else its jobs take no room
+            self._backlog.check_room(len(fns))
+        first = len(self._jobs)
+        try:
+            for fn in fns:
+                self._backlog.add(fn, (), None, False, options, self._join)
+        except QueueFull:  # a limiter or their weights kept them out of the free slots
+            self._take_back(first)
+            raise
         return self
 
     def cancel(self) -> None:
@@ -159,14 +170,27 @@ class Group(Generic[R]):
         if self._cancelled:
             self._backlog.dropped(job, JobCancelled("its group had been cancelled"))
 
+    def _take_back(self, first: int) -> None:
+        """Cancel and forget the jobs from position `first` on, none of which has begun."""
+        added = self._jobs[first:]
+        # One whose options were at fault has already failed, and stays to be received.
+        self._jobs[first:] = [job for job in added if job.state > OUT]
+        for job in added:
+            job.on_settled = None
+        self._backlog.cancel(added, "the queue had no room for the jobs added with it")
+        self._advance()
+
+    def _advance(self) -> None:
+        while self._settled < len(self._jobs) and self._jobs[self._settled].state > OUT:
+            self._settled += 1
+
     def _cancel(self, reason: str) -> None:
         self._cancelled = True
         self._backlog.cancel(self._jobs[self._settled :], reason)
 
     def _on_settled(self, job: Queued) -> None:
         self._done += 1
-        while self._settled < len(self._jobs) and self._jobs[self._settled].state > OUT:
-            self._settled += 1
+        self._advance()
         if job.state == FAILED:
             self._failed.append(job)
             if self._strict and not self._cancelled:
@@ -182,7 +206,7 @@ class Group(Generic[R]):
                 checks.call("on_step", self._on_step, outcomes)
             except Exception as error:
                 self._fault = _StepFault(error)
-                self._backlog.unreceived.add(self._fault)
+                self._backlog.unreceived.add(self._fault, "on_step")
                 self.cancel()
             finally:
                 self._reporting = False

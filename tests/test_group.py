@@ -1,3 +1,4 @@
+import gc
 from functools import partial
 
 import anyio
@@ -6,7 +7,7 @@ from helpers import Probe, boom, checkpoints, echo, notes
 from loops import now
 from outcome import Error, Value
 
-from runpool import Deadlock, JobCancelled, Queue
+from runpool import Deadlock, JobCancelled, Limiter, Queue, QueueFull, Rate
 
 
 async def test_results_come_in_the_order_added_and_jobs_may_add_more(clock):
@@ -127,3 +128,68 @@ async def test_add_all_adds_nothing_if_one_is_no_function(clock):
         with pytest.raises(TypeError):
             group.add_all([echo, 5])
         assert group.total == 0
+
+
+@pytest.mark.parametrize("ending", ["group kept", "group dropped", "awaiter left", "body raises"])
+async def test_no_failure_of_a_group_that_nobody_awaits_is_lost(clock, caplog, ending):
+    with pytest.raises((ExceptionGroup, KeyError)) as caught:
+        async with Queue(500) as queue:
+            group = queue.group().add_all(partial(boom, n) for n in range(500))
+            if ending == "awaiter left":
+                group.add(anyio.sleep, 2)
+                with anyio.move_on_after(1):
+                    await group.settled()
+            await queue.join()
+            if ending == "group dropped":
+                del group
+                gc.collect()
+                assert len(caplog.records) == 400
+            if ending == "body raises":
+                raise KeyError
+    raised = () if ending == "body raises" else caught.value.exceptions
+    logged = [record.exc_info[1] for record in caplog.records]
+    assert sorted(error.args[0] for error in (*raised, *logged)) == list(range(500))
+
+
+async def test_failures_that_are_received_late_are_not_logged(clock, caplog):
+    async with Queue() as queue:
+        group = queue.group().add_all([boom] * 500)
+        await queue.join()
+        assert len(await group.settled()) == 500
+    del group
+    gc.collect()
+    assert caplog.records == []
+
+
+@pytest.mark.parametrize("paused", [False, True])
+async def test_add_all_adds_all_or_none(clock, paused):
+    probe, events, fit = Probe(), [], 3 if paused else 5
+    async with Queue(2, max_pending=3, paused=paused) as queue:
+        queue.subscribe(events.append)
+        group = queue.group()
+        for count in (10, fit + 1):
+            with pytest.raises(QueueFull):
+                group.add_all([probe] * count)
+        assert (group.total, queue.jobs(), events) == (0, [], [])
+        group.add_all([probe] * fit)
+        queue.resume()
+    assert len(probe.starts) == fit
+
+
+@pytest.mark.parametrize("bad_option", [False, True])
+async def test_add_all_takes_back_jobs_that_a_limiter_leaves_no_room_for(clock, bad_option):
+    probe, steps, weights = Probe(), [], iter([1, 0 if bad_option else 1, *[1] * 8])
+    async with Queue(9, limiter=Limiter(rate=Rate(1)), max_pending=3) as queue:
+        group = queue.group(1, steps.append)
+        with pytest.raises(QueueFull):
+            group.add_all([probe] * 10, weight=lambda: next(weights))
+        assert queue.jobs() == []
+        assert len(await group.settled()) == group.done == len(steps) == bad_option
+        assert await queue.add(probe, "next") == "next"
+    assert probe.starts == [("next", 0)]
+
+
+async def test_add_all_may_evict(clock):
+    async with Queue(1, max_pending=2, overflow="evict") as queue:
+        results = await queue.group().add_all([echo] * 5).settled()
+    assert [type(each) for each in results] == [Value, Error, Error, Value, Value]

@@ -697,3 +697,15 @@ async def test_failures_are_counted_and_a_closed_queue_is_let_go_by_its_limiter(
     await settle()
     gc.collect()
     assert listener() is None
+
+
+@pytest.mark.parametrize("settled", [False, True])
+async def test_a_made_up_id_is_never_that_of_another_live_job(clock, settled):
+    async with Queue() as queue:
+        named = [queue.add(anyio.sleep, 9, id=name) for name in ("job-2", "job-2+")]
+        unnamed = queue.add(anyio.sleep, 1)
+        if settled:
+            await unnamed
+        assert queue.cancel(unnamed.id) is not settled
+    assert [job.status for job in named] == ["succeeded"] * 2
+    assert unnamed.status == ("succeeded" if settled else "cancelled")
