@@ -8,17 +8,19 @@ import os
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
 import anyio
 import anyio.lowlevel
 import anyio.to_process
 import anyio.to_thread
+import outcome
 
 from . import _checks as checks
 from ._errors import RunpoolError
-from ._raising import note
+from ._loops import current_loop
+from ._raising import note, own_frames_dropped, reraise
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,6 +44,7 @@ def _uncapped() -> anyio.CapacityLimiter:
 def _check_blocking(name: str, fn: object) -> None:
     if not callable(fn):
         raise TypeError(f"{name}() takes a function, got {type(fn).__name__}: do not call it")
+    checks.not_generator("fn", fn)
     if checks.is_async(fn):
         raise TypeError(f"{name}() takes a blocking function, got an async one: pass it as it is")
 
@@ -64,13 +67,49 @@ def in_thread(
 
     @functools.wraps(fn, updated=())
     async def threaded(*args: P.args, **kwargs: P.kwargs) -> R:
-        return await anyio.to_thread.run_sync(
+        wait = functools.partial(
+            anyio.to_thread.run_sync,
+            _capture,
             functools.partial(fn, *args, **kwargs),
             abandon_on_cancel=abandon_on_cancel,
             limiter=_uncapped(),
         )
+        value, error = await (_in_child_task(wait) if current_loop().name == "trio" else wait())
+        try:
+            reraise(error)
+        finally:
+            del error  # this frame is in its traceback
+        return value  # type: ignore[no-any-return]
 
     return threaded
+
+
+def _capture(call: Callable[[], object]) -> tuple[Any, BaseException | None]:
+    """Runs in the thread. An error goes back as a value: the backends call methods of one that
+    is raised to them, and hang or lose it if its class has changed those."""
+    try:
+        return call(), None
+    except Exception as error:
+        return None, own_frames_dropped(error)
+
+
+async def _in_child_task(wait: Callable[[], Awaitable[R]]) -> R:
+    """`await wait()`, in a task that has no job's context laid over its own.
+
+    trio serves `from_thread.run` in the task that waits for the thread, by swapping that task's
+    context for the thread's. A job is stepped in a context of its own, which hides the swap.
+    """
+    results: list[outcome.Outcome[R]] = []
+
+    async def child() -> None:
+        results.append(await outcome.acapture(wait))
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(child, name="runpool thread")
+    except BaseExceptionGroup as group:  # the child raises nothing, so this is Ctrl-C
+        reraise(group.exceptions[0])
+    return results.pop().unwrap()
 
 
 def in_process(fn: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:

@@ -21,7 +21,6 @@ from contextlib import suppress
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 import anyio
-import outcome
 from outcome import Error, Value
 
 from . import _calls
@@ -162,7 +161,10 @@ def _run(call: Callable[..., Awaitable[Any]], /, fn: Any, **options: Any) -> Any
         return None
 
     def serve() -> None:
-        ended.set_result(outcome.capture(lambda: asyncio.run(main())))
+        try:
+            ended.set_result(Value(asyncio.run(main())))
+        except BaseException as error:  # outcome.capture would call one of the error's methods
+            ended.set_result(Error(error))
 
     # A daemon, so that a second Ctrl-C can end the program while a job is stuck.
     context = contextvars.copy_context()

@@ -1,5 +1,6 @@
 import math
 import pickle
+import types
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial
@@ -71,6 +72,8 @@ def test_numbers_in_other_spellings():
         *[(partial(Rate, limit), "limit must be") for limit in (0, 0.5, 2.5, NAN, INF, True)],
         *[(partial(Rate, limit, unit="t"), "limit must be") for limit in (0, -1, NAN, INF)],
         *[(partial(Bucket, 1, every=every), "every must be") for every in (0, NAN, INF)],
+        *[(partial(Rate, limit, smooth=True), "limit must be") for limit in (0, -0.5, NAN, INF)],
+        (partial(Rate, 0.5), "smooth=True"),
         (partial(Rate, 1, unit=5), "unit must be"),
         (partial(Rate, 1, smooth="no"), "smooth must be"),
         (partial(Bucket, 0), "capacity must be"),
@@ -121,7 +124,7 @@ def test_constructors_and_methods(make, message):
         *[({"timeout": value}, "timeout must be") for value in (0, -1, NAN, "1")],
         *[({"priority": value}, "priority must be") for value in (NAN, "high", None, False)],
         *[({"weight": value}, "weight must be") for value in (0, 1.5, INF, True)],
-        *[({"cost": {"t": value}}, r"cost\['t'\] must be") for value in (0, -1, NAN, INF, "1")],
+        *[({"cost": {"t": value}}, r"cost\['t'\] must be") for value in (-1, NAN, INF, "1")],
         ({"cost": 5}, "cost must map"),
         ({"key": []}, "key must be hashable"),
         ({"key": echo}, "key must be a plain function"),
@@ -136,18 +139,15 @@ async def test_options_are_refused_before_any_input_is_read(asyncio_clock, call,
 
 @CALLS
 async def test_fn_and_items(clock, call):
-    async def generator(item):
-        yield item
-
     for fn, items, message in [
         ([1, 2], echo, "swapped"),
         (echo(1), [1], r"coroutine object: pass echo itself, not echo\(\.\.\.\)"),
         (None, [1], "fn must be an async function"),
         (echo, 5, "items must be an iterable"),
-        (echo, generator, "call it first"),
+        (echo, async_generator, "call it first"),
         (str, [1], "in_thread"),
         (lambda item: [item], [1], "returned list"),
-        (generator, [1], "returned async_generator"),
+        (lambda item: async_generator(item), [1], "returned async_generator"),
     ]:
         with pytest.raises(TypeError, match=message):
             await call(fn, items, retry=Retry())
@@ -198,7 +198,7 @@ async def test_a_function_that_the_same_limiter_already_wraps(clock):
 @pytest.mark.parametrize(
     ("options", "error"),
     [
-        ({"cost": lambda n: {"tokens": n}}, r"cost\['tokens'\] must be"),
+        ({"cost": lambda n: {"tokens": n or -1}}, r"cost\['tokens'\] must be"),
         ({"cost": lambda n: {"tokens": 1} if n else None}, "a rate counts 'tokens'"),
         ({"cost": lambda n: {"tokens": 1} if n else {"tokens": 1, "tokns": 1}}, "'tokns'"),
         ({"cost": lambda n: {"tokens": 1 / n}}, "division"),
@@ -244,3 +244,46 @@ def test_errors_survive_pickling(error):
     copy = pickle.loads(pickle.dumps(error))
     assert isinstance(copy, runpool.RunpoolError)
     assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+
+
+def generator(item=None):
+    yield item
+
+
+async def async_generator(item=None):
+    yield item
+
+
+def spellings(fn):
+    instance = type("Callable", (), {"__call__": fn, "method": fn})()
+    return [fn, partial(fn), instance, instance.method, partial(instance)]
+
+
+@pytest.mark.parametrize("fn", [*spellings(generator), *spellings(async_generator)])
+async def test_a_generator_function_is_refused_at_once(clock, fn):
+    limit, items = Limiter(), Counted([1])
+    async with Queue() as queue:
+        for attempt in (
+            partial(map_settled, items=items),
+            partial(stream_concurrent, items=items),
+            partial(runpool.sync.map_settled, items=items),
+            runpool.in_thread,
+            runpool.in_process,
+            limit,
+            limit.run,
+            limit.subscribe,
+            queue.add,
+            queue.put,
+            lambda fn: queue.group().add_all([echo, fn]),
+        ):
+            with pytest.raises(TypeError, match="generator function"):
+                await attempt(fn)
+        assert (items.read, queue.jobs()) == (0, [])
+
+
+async def test_a_generator_that_can_be_awaited_is_a_job_like_any_other(clock):
+    @types.coroutine
+    def job(item):
+        return (yield from echo(item).__await__())
+
+    assert await map_concurrent(job, [1]) == [1]

@@ -1,6 +1,7 @@
 import asyncio
 import contextvars
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -162,3 +163,35 @@ def test_a_thread_keeps_its_slot_through_a_task_cancel(backend):
 
     limit, seen, loop, task = Limiter(1), [], None, None
     run(backend, main, jumping=False)
+
+
+@pytest.mark.parametrize("abandon", [False, True])
+async def test_a_call_back_from_the_thread_has_the_threads_context(real_clock, abandon):
+    async def read():
+        await anyio.sleep(0)
+        seen = var.get(), current_job().index
+        var.set("call")
+        return seen
+
+    def thread():
+        var.set("thread")
+        return anyio.from_thread.run(read), anyio.from_thread.run_sync(var.get)
+
+    async def job(_):
+        var.set("job")
+        return await in_thread(thread, abandon_on_cancel=abandon)(), var.get()
+
+    assert await map_concurrent(job, [0]) == [((("thread", 0), "thread"), "job")]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
+def test_ctrl_c_during_a_thread_arrives_bare_on_trio():
+    def thread():
+        time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGINT)
+        while True:
+            anyio.from_thread.check_cancelled()
+            time.sleep(0.005)
+
+    with pytest.raises(KeyboardInterrupt):
+        run("trio", in_thread(thread), jumping=False)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
 from typing import Any, Literal
 
 import anyio
@@ -52,8 +53,7 @@ class RedisLimiter(BaseLimiter):
         )
 
     @classmethod
-    @asynccontextmanager
-    async def connect(
+    def connect(
         cls,
         url: str | ClientFactory,
         *,
@@ -66,7 +66,7 @@ class RedisLimiter(BaseLimiter):
         on_outage: Literal["wait", "raise"] | Limiter = "wait",
         on_lease_lost: Literal["cancel", "continue"] = "cancel",
         overwrite: bool = False,
-    ) -> AsyncIterator[RedisLimiter]:
+    ) -> AbstractAsyncContextManager[RedisLimiter]:
         """Join the limiter called ``name`` for the length of an ``async with`` block.
 
         Args:
@@ -101,27 +101,14 @@ class RedisLimiter(BaseLimiter):
         standby = Standby(on_outage) if isinstance(on_outage, Limiter) else None
         policy: Any = standby or checks.choice("on_outage, if no Limiter,", on_outage, *_OUTAGE)
         cancel = checks.choice("on_lease_lost", on_lease_lost, "cancel", "continue") == "cancel"
-        loop = current_loop()
         lease, overwrite = checks.seconds("lease", lease), checks.flag("overwrite", overwrite)
-        link = Link(Connector(url), name, lease, overwrite, loop)
-        admission = RemoteAdmission(link, limits, policy, cancel)
-        try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(link.run, admission, name="runpool redis")
-                if standby is not None:
-                    standby.tasks = tasks
-                try:
-                    await link.joined()
-                    yield cls(admission)
-                finally:
-                    admission.close()
-            return
-        except BaseExceptionGroup as group:  # the task group's own wrapping
-            error = without_cancellation(group, loop.cancelled)
-            if error is None:
-                raise
-        alone = isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1
-        reraise(error.exceptions[0] if alone else error)  # type: ignore[attr-defined]
+        connector = Connector(url)
+
+        def make() -> RedisLimiter:
+            link = Link(connector, name, lease, overwrite, current_loop())
+            return cls(RemoteAdmission(link, limits, policy, cancel))
+
+        return _Connection(make, standby)
 
     @property
     def concurrency(self) -> float:
@@ -184,3 +171,52 @@ class RedisLimiter(BaseLimiter):
     async def _request(self, *op: object) -> None:
         self._admission.bind()
         await self._admission.link.request(*op)
+
+
+class _Connection(AbstractAsyncContextManager[RedisLimiter]):
+    """The block of `connect`. A class, since `asynccontextmanager` assigns to the error that
+    passes through it, and a frozen one does not allow that."""
+
+    def __init__(self, make: Callable[[], RedisLimiter], standby: Standby | None) -> None:
+        self._make, self._standby = make, standby
+        self._entered = False
+
+    async def __aenter__(self) -> RedisLimiter:
+        if self._entered:
+            raise RuntimeError("a connection can be entered only once: call connect() again")
+        self._entered = True
+        limiter = self._make()
+        self._admission = admission = limiter._admission
+        self._tasks = await anyio.create_task_group().__aenter__()
+        try:
+            self._tasks.start_soon(admission.link.run, admission, name="runpool redis")
+            if self._standby is not None:
+                self._standby.tasks = self._tasks
+            await admission.link.joined()
+        except BaseException as error:
+            await self.__aexit__(type(error), error, error.__traceback__)
+            raise
+        return limiter
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
+        cancelled = current_loop().cancelled
+        own = None if error is None else without_cancellation(error, cancelled)
+        self._admission.close()
+        try:
+            if own is None:
+                return bool(await self._tasks.__aexit__(kind, error, _))
+            # The task group is not shown the block's error, which it would wrap and might copy.
+            self._tasks.cancel_scope.cancel()
+            await self._tasks.__aexit__(None, None, None)
+        except BaseException as raised:
+            fault = without_cancellation(raised, cancelled)
+            if fault is None and own is None:
+                raise
+            if isinstance(fault, BaseExceptionGroup) and len(fault.exceptions) == 1:
+                fault = fault.exceptions[0]  # the task group's own wrapping
+            reraise(fault)
+        if own is not error:
+            reraise(own)
+        return False
