@@ -1,13 +1,17 @@
 import io
 import re
+import subprocess
 import sys
 import threading
+from functools import partial
+from types import SimpleNamespace
 
 import anyio
 import pytest
-from helpers import Counted, Probe, echo
+from helpers import Counted, Probe, boom, echo
+from tqdm import tqdm
 
-from runpool import Retry, for_each, map_settled, stream_concurrent
+from runpool import Retry, for_each, map_concurrent, map_settled, stream_concurrent
 
 
 class Terminal(io.StringIO):
@@ -40,7 +44,7 @@ async def test_the_bar_is_closed_however_the_batch_ends(clock, monkeypatch, endi
         async with stream_concurrent(probe, iter([1, 2, 3]), **options) as results:
             await anext(results)
     last = screen.getvalue().split("\r")[-1]
-    assert re.match(rf"{1 + (ending == 'failure')} \[.*\] *\n$", last)
+    assert re.match(rf"{1 + (ending == 'failure')}job \[.*\] *\n$", last)
     assert "running" not in last
 
 
@@ -53,7 +57,7 @@ async def test_a_log_file_gets_a_line_a_minute_and_one_at_the_end(clock, capsys)
 async def test_an_input_whose_length_is_unknown_or_too_large(clock, capsys):
     with anyio.move_on_after(1.5):
         await for_each(Probe(), range(10**30), concurrency=1, progress=True)
-    assert capsys.readouterr().err.startswith("1 [")
+    assert capsys.readouterr().err.startswith("1job [")
 
 
 async def test_without_tqdm_it_says_what_to_install_before_any_job(clock, monkeypatch):
@@ -61,3 +65,101 @@ async def test_without_tqdm_it_says_what_to_install_before_any_job(clock, monkey
     with pytest.raises(ImportError, match="'progress' extra"):
         await for_each(echo, items := Counted([1]), progress=True)
     assert items.read == 0
+
+
+class Breaking(Terminal):
+    """A stream whose reader goes away after a number of writes."""
+
+    def __init__(self, writes, terminal):
+        super().__init__()
+        self.writes, self.terminal = writes, terminal
+
+    def isatty(self):
+        return self.terminal
+
+    def write(self, text):
+        self.writes -= 1
+        if self.writes < 0:
+            raise BrokenPipeError
+        return super().write(text)
+
+
+def closed():
+    (stream := io.StringIO()).close()
+    return stream
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        lambda: None,
+        closed,
+        object,
+        *[partial(Breaking, writes, terminal) for writes in (0, 1) for terminal in (False, True)],
+    ],
+)
+async def test_the_display_never_costs_a_batch_its_results(clock, monkeypatch, capsys, stream):
+    def take_tqdms_lock():
+        with tqdm.get_lock():
+            pass
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", stream())
+        assert await map_concurrent(Probe(70), "ab", progress=True) == ["a", "b"]
+        with pytest.raises(ValueError, match="the job's own"):
+            await for_each(boom, ["the job's own"], progress=True)
+    assert capsys.readouterr().out == ""
+    (other := threading.Thread(target=take_tqdms_lock, daemon=True)).start()
+    other.join(10)
+    assert not other.is_alive()
+
+
+@pytest.mark.parametrize("stream", [io.StringIO, Terminal])
+async def test_tqdm_disable_silences_it(clock, monkeypatch, stream):
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    monkeypatch.setattr(sys, "stderr", screen := stream())
+    await for_each(Probe(70), [0], progress=True)
+    assert screen.getvalue() == ""
+
+
+@pytest.mark.parametrize("stream", [io.StringIO, Terminal])
+async def test_a_slow_batch_shows_seconds_for_each_job(clock, monkeypatch, stream):
+    monkeypatch.setattr(sys, "stderr", screen := stream())
+    monkeypatch.setattr("runpool._progress.time", SimpleNamespace(monotonic=anyio.current_time))
+    monkeypatch.setattr("tqdm.std.time", anyio.current_time)
+    await for_each(Probe(1.5), range(2), concurrency=1, progress=True)
+    assert "1.50s/job" in screen.getvalue().split("\r")[-1]
+
+
+DJANGO_SCRIPT = """
+import asyncio, sys
+import django, runpool
+from django.conf import settings
+from django.db import connection, models
+
+settings.configure(
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": sys.argv[1]}}
+)
+django.setup()
+
+class Page(models.Model):
+    class Meta:
+        app_label = "site"
+
+with connection.schema_editor() as editor:
+    editor.create_model(Page)
+Page.objects.bulk_create(Page() for _ in range(3))
+
+async def number(page):
+    return page.pk
+
+print(asyncio.run(runpool.map_concurrent(number, Page.objects.order_by("pk"), progress=True)))
+print(runpool.sync.map_concurrent(number, Page.objects.order_by("pk"), progress=True))
+"""
+
+
+def test_a_django_queryset(tmp_path):
+    command = [sys.executable, "-c", DJANGO_SCRIPT, tmp_path / "db.sqlite3"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout == "[1, 2, 3]\n" * 2, result.stderr
+    assert result.stderr.startswith("3job [")
