@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 from itertools import count
+from threading import Lock
 
 from . import _checks as checks
 from ._events import Board, Event
@@ -33,6 +34,8 @@ from ._ticket import (
     Ticket,
 )
 from ._timers import Vigil
+
+_moving = Lock()
 
 
 class Admission(Ledger):
@@ -58,17 +61,26 @@ class Admission(Ledger):
         self.calm: Share | None = None
         self._turns: Line[Share] = Line()
         self._seq = count()
+        self.claims = 0
         self._heaviest = 1  # the largest weight since the limiter was last idle
         self._wedged = False  # whether a heavy ticket stops a line, perhaps for good
         self._past = Meters(())  # the last rates that there were
         self._followed = self.cap  # the cap that shares were last told of
-        self._due = math.inf  # when the rates were to let the first in line through
 
     def bind(self) -> None:
-        """Move to the running loop, if need be. Every entry point calls this first."""
-        if self.loop.is_current():
-            return
-        if self.busy:
+        """Move to the running loop, if need be."""
+        self.claim()
+        self.claims -= 1
+
+    def claim(self) -> None:
+        """`bind`, and keep other threads' loops away until the caller lowers `claims` again."""
+        with _moving:
+            if not self.loop.is_current():
+                self._move()
+            self.claims += 1
+
+    def _move(self) -> None:
+        if self.claims or self.busy:
             raise RuntimeError(
                 "this limiter is in use by another event loop or thread: give each loop a "
                 "Limiter of its own, or share limits through a RedisLimiter"
@@ -109,6 +121,8 @@ class Admission(Ledger):
                 self.publish()
         elif share.used < share.cap and (slots is None or slots.used < slots.most):
             self._dispatch(now)
+            if self._wedged:
+                self.publish()
 
     def begin(self, ticket: Ticket) -> None:
         """Make a grant final. Call `stamp` next, if the ticket has a `use`."""
@@ -276,9 +290,12 @@ class Admission(Ledger):
         self.plain = not (timed or keys.gates or self.observed or self._heaviest > 1) and (
             not self.revocable if slots is None else slots.used <= slots.most and not slots.adopted
         )
-        if self._wedged:
+
+    def publish(self) -> None:
+        if self._wedged:  # only now, when the outcome of a job that has just ended is recorded
             self._wedged = False
             self._review()
+        super().publish()
 
     def _first(self, now: float) -> Ticket | None:
         """The best ticket that neither its key nor its share holds back."""
@@ -452,7 +469,7 @@ class Admission(Ledger):
             assert self.slots is not None
             self.slots.resize(cap)
             self._lead(cap)
-        if cap < self._heaviest:
+        if self._heaviest > 1:
             self._drop_unfit()
         self.dispatch()
         self._review()

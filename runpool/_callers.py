@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Coroutine, Mapping
 from contextvars import copy_context
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import Any
 
 import anyio
@@ -13,6 +14,7 @@ import anyio
 from . import _deadlock as deadlock
 from ._admission import Admission
 from ._events import RunningJob
+from ._guard import new_guard
 from ._job import Source, Work, running
 from ._loops import Bell, overdue, protected
 from ._options import PLAIN, Options
@@ -22,27 +24,45 @@ from ._ticket import ASKING, CANCELLED, FAILED, GRANTED, OUT, RUNNING, SUCCEEDED
 _BARE = object()  # stands for the function of an `async with limit` block
 
 
+def _by_hand(code: CodeType) -> bool:
+    """Whether `code` enters blocks otherwise than with an `async with` statement.
+
+    It may then be passing the slot on to another task, so its next wait is no sign of a deadlock.
+    """
+    return "__aenter__" in code.co_names or code.co_name == "enter_async_context"
+
+
 class Call(Work):
     """A job whose caller waits for the grant itself. One without a context is a block."""
 
-    __slots__ = ("bell", "patient")
+    __slots__ = ("bell", "in_statement", "patient")
 
     share: Callers
     bell: Bell
     patient: bool
+    in_statement: bool  # false for a block that some other task may be the one to leave
 
     @property
     def asleep(self) -> bool:
         return self.state < GRANTED
 
+    def submit(self, front: bool = False, kwargs: Mapping[str, Any] | None = None) -> None:
+        admission = self.share.admission
+        admission.claim()
+        try:
+            self.bell = admission.loop.bell()
+            super().submit(front, kwargs)
+        finally:
+            admission.claims -= 1
+
     @protected
     async def admitted(self, submit: bool = False) -> None:
         """Wait for the grant and begin. If this raises, the job is over and holds nothing."""
         admission = self.share.admission
-        loop = admission.loop
-        task = loop.task()
         if submit:
             self.submit()
+        loop = admission.loop
+        task = loop.task()
         try:
             if self.state == GRANTED:
                 await loop.checkpoint()
@@ -54,6 +74,8 @@ class Call(Work):
                     deadlock.watch(loop, task, functools.partial(admission.ends, self), self._drop)
                 else:
                     await admission.wait(self)
+            while loop.doomed and loop.is_doomed(task):
+                await loop.checkpoint()
             await loop.checkpoint_if_cancelled()
         except BaseException:
             if self.state <= GRANTED:
@@ -66,47 +88,53 @@ class Call(Work):
                 loop.waits.pop(task, None)
         if self.state != GRANTED:
             reraise(self.take_error())
-        self.task = task
+        self.task = task if self.in_statement else None
         loop.held.setdefault(task, []).append(self)
+        self.value = task
         admission.begin(self)
         if self.context is None:
             if self.use is not None:
                 admission.stamp(self)
             if admission.revocable:
-                self.scope = anyio.CancelScope().__enter__()
+                self.guard = await new_guard(loop).__aenter__()
 
     def _drop(self, error: Exception) -> None:
         self.share.admission.drop({self: error})
 
-    def leave(self, error: BaseException | None) -> None:
-        """End a block."""
-        admission, lost = self.share.admission, None
-        admission.loop.let_go(self.task, self)
+    async def leave_guarded(self, error: BaseException | None) -> None:
+        """End a block that could have lost its slot, and raise the reason if it did."""
+        assert self.guard is not None
+        guard, self.guard, lost = self.guard, None, None
         try:
-            if self.scope is not None and self.scope.__exit__(*_exc_info(error)):
+            await guard.__aexit__()
+            ours = self.error is not None and not guard.cancelled_from_outside()
+            cancelled = self.share.admission.loop.cancelled
+            if ours and error is not None and without_cancellation(error, cancelled) is None:
                 error = lost = self.error
         finally:
-            if error is None:
-                admission.release(self)
-                self.end(SUCCEEDED, None)
-            else:
-                self.obey(error)
-                failed = without_cancellation(error, admission.loop.cancelled) is not None
-                admission.release(self)
-                self.end(FAILED if failed else CANCELLED, error)
-                self.error = None
-            if admission.observed:
-                admission.publish()
+            self.leave(error)
         if lost is not None:
             raise lost
+
+    def leave(self, error: BaseException | None) -> None:
+        """End a block."""
+        admission = self.share.admission
+        admission.loop.let_go(self.value, self)
+        if error is None:
+            self.value = None
+            admission.release(self)
+            self.end(SUCCEEDED, None)
+        else:
+            self.obey(error)
+            failed = without_cancellation(error, admission.loop.cancelled) is not None
+            admission.release(self)
+            self.end(FAILED if failed else CANCELLED, error)
+            self.error = None
+        admission.publish()
 
     def take_error(self) -> BaseException | None:
         error, self.error = self.error, None
         return error
-
-
-def _exc_info(error: BaseException | None) -> tuple[Any, Any, Any]:
-    return (None, None, None) if error is None else (type(error), error, error.__traceback__)
 
 
 class Callers(Source):
@@ -117,12 +145,9 @@ class Callers(Source):
         admission.shares[self] = None
 
     def call(self, options: Options, fn: Any, args: tuple[Any, ...]) -> Call:
-        admission = self.admission
-        if not admission.loop.is_current():
-            admission.bind()
         outer = running.get(None)
         job = Call(self, options, fn, args, None, outer and outer[1])
-        job.bell, job.patient = admission.loop.bell(), True
+        job.patient = job.in_statement = True
         return job
 
     def granted(self, ticket: Call) -> None:
@@ -138,9 +163,11 @@ class Callers(Source):
     def sleeper(self) -> Any:
         return next(reversed(self.delayed), None) or next(self.admission.fronts(self), None)
 
-    def enter(self) -> Coroutine[Any, Any, None]:
+    def enter(self, caller: CodeType) -> Coroutine[Any, Any, None]:
         """Begin an `async with limit` block."""
-        return self.call(PLAIN, _BARE, ()).admitted(True)
+        job = self.call(PLAIN, _BARE, ())
+        job.in_statement = not _by_hand(caller)
+        return job.admitted(True)
 
     def entered(self) -> Call:
         """The job of the `async with limit` block that is being left."""
@@ -161,30 +188,35 @@ class Callers(Source):
     ) -> Any:
         job = self.call(options, functools.partial(fn, **kwargs) if kwargs else fn, args)
         job.context = copy_context()
-        admission, loop = self.admission, self.admission.loop
         job.submit(kwargs=kwargs)
+        admission, loop = self.admission, self.admission.loop
         while job.state < OUT:
             await job.admitted()
-            requests = loop.cancel_requests()
+            requests, failure, finished = loop.cancel_requests(), None, False
             try:
-                await (_run_revocably(job) if admission.revocable else job.run())
+                if admission.revocable or job.timeout is not None:
+                    async with new_guard(loop) as job.guard:
+                        await job.run(job.context)
+                        finished = True
+                else:
+                    await job.run(job.context)
+                    finished = True
             except BaseException as error:
-                loop.let_go(job.task, job)
-                native = isinstance(error, GeneratorExit) or loop.cancel_requests() > requests
-                job.fail(error, stopping=native or overdue())
-            else:
-                loop.let_go(job.task, job)
-                job.succeed()
-            admission.publish()
+                failure = error
+            loop.let_go(job.task, job)
+            try:
+                if failure is None or finished:
+                    job.succeed()
+                    admission.publish()
+                    reraise(failure)  # task.cancel() landed as it left the guard
+                else:
+                    native = isinstance(failure, GeneratorExit) or loop.cancel_requests() > requests
+                    job.fail(failure, stopping=native or overdue())
+                    admission.publish()
+            finally:
+                del failure
         reraise(job.take_error())
         return job.value
-
-
-async def _run_revocably(job: Call) -> None:
-    with anyio.CancelScope() as job.scope:
-        await job.run()
-        return
-    reraise(job.error)
 
 
 class Slot:
@@ -201,7 +233,7 @@ class Slot:
         if self._job is not None and self._job.state < OUT:
             raise RuntimeError("this slot is already in use: call limit.slot() for each block")
         self._job = job = self._callers.call(self._options, None, ())
-        job.patient = self._wait
+        job.patient, job.in_statement = self._wait, not _by_hand(sys._getframe(1).f_code)
         await job.admitted(submit=True)
         return job.view(job.index)
 
@@ -210,4 +242,7 @@ class Slot:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         assert self._job is not None
-        self._job.leave(error)
+        if self._job.guard is None:
+            self._job.leave(error)
+        else:
+            await self._job.leave_guarded(error)

@@ -23,7 +23,7 @@ class Search:
     """Follows who waits for whom, and stops at the first way out."""
 
     def __init__(self, loop: Loop) -> None:
-        self._waits = loop.waits
+        self._waits, self._doomed = loop.waits, loop.doomed
         self._path: set[Hashable] = set()
         self._stuck: set[Hashable] = set()  # so long as all on the path are
         self._steps = 0
@@ -31,7 +31,7 @@ class Search:
     def finishes(self, task: Task) -> bool:
         """Whether `task` can get to the end of its job."""
         wait = self._waits.get(task)
-        return wait is None or self._follow(task, wait[0])
+        return wait is None or task in self._doomed or self._follow(task, wait[0])
 
     def frees(self, cap: Hashable, missing: float, holders: Iterable[tuple[Task, int]]) -> bool:
         """Whether the `holders` of `cap` that can finish hold `missing` slots between them."""

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from contextvars import Context, ContextVar
+from operator import attrgetter
 from types import CoroutineType, coroutine
 from typing import Any
 
@@ -15,6 +16,7 @@ import anyio.from_thread
 from ._admission import Admission
 from ._errors import JobCancelled, NotAwaitable
 from ._events import EventKind, RunningJob
+from ._guard import Guard
 from ._loops import unprotected
 from ._options import PLAIN, Options
 from ._raising import (
@@ -82,7 +84,7 @@ class Source(Share):
 class Work(Ticket):
     """A job's record. Ticket's `state` ends as SUCCEEDED, FAILED or CANCELLED."""
 
-    __slots__ = ("args", "context", "deadline", "error", "fn", "options", "scope", "value")
+    __slots__ = ("args", "context", "deadline", "error", "fn", "guard", "options", "value")
 
     share: Source
 
@@ -105,7 +107,7 @@ class Work(Ticket):
         self.attempt = 1
         self.value: Any = None
         self.error: BaseException | None = None  # while it runs, why it was interrupted
-        self.scope: anyio.CancelScope | None = None  # while it runs, if it can be interrupted
+        self.guard: Guard | None = None  # while it runs, if it can be interrupted
         self.deadline: float | None = None  # of the latest attempt
         self.gate = self.use = self.task = self.started = None
         if options.fixed:
@@ -128,23 +130,41 @@ class Work(Ticket):
                 return
         admission.submit(self, front)
 
-    def interrupt(self, reason: Exception) -> None:
-        if self.scope is not None and not isinstance(self.error, JobCancelled):
-            self.error = reason
-            self.scope.cancel()
+    def interrupt(self, reason: Exception, within: float = math.inf) -> None:
+        if self.guard is not None:
+            if not isinstance(self.error, JobCancelled):
+                self.error = reason
+            self.guard.cancel(within)
 
-    def run(self, follow: Callable[[Any], bool] | None = None) -> Awaitable[bool]:
+    @property
+    def timeout(self) -> float | None:
+        return self.options.timeout or self.share.timeout
+
+    def run(self, context: Context, follow: Callable[[Any], bool] | None = None) -> Awaitable[bool]:
         """Make one attempt, leave its result in `value`, and return whether it ever yielded."""
-        timeout = self.options.timeout or self.share.timeout
-        return _drive(self, follow) if timeout is None else self._run_for(timeout)
+        if (timeout := self.timeout) is not None:
+            assert self.guard is not None
+            clock, follow = self.share.admission.clock, None
+            self.deadline = clock.now() + timeout
+            self.guard.set_deadline(clock.on_loop(self.deadline))
+            self.value = timeout
+        calls = _calls(self)
+        return _Traceable(drive(calls, context.copy, self.guard, self, follow), calls)
 
-    async def _run_for(self, timeout: float) -> bool:
-        self.deadline = self.share.admission.clock.now() + timeout
-        with anyio.move_on_after(timeout):
-            return await _drive(self, None)
-        raise TimeoutError(f"the job did not finish within its timeout of {timeout:g} s")
+    def left_guard(self) -> None:
+        guard, self.guard = self.guard, None
+        if guard is not None and self.deadline is not None:
+            if guard.timed_out and self.error is None:
+                self.error = TimeoutError(
+                    f"the job did not finish within its timeout of {self.value:g} s"
+                )
+            guard.set_deadline(math.inf)
 
     def succeed(self) -> None:
+        if self.deadline is not None and self.guard is not None:
+            self.guard.set_deadline(math.inf)
+        if self.guard is not None:
+            self.guard.stepped, self.guard = None, None
         self.share.admission.release(self)
         self.end(SUCCEEDED, None)
 
@@ -154,6 +174,7 @@ class Work(Ticket):
         `stopping` says whether whoever runs the job is being cancelled. `last` rules out a retry.
         """
         admission = self.share.admission
+        self.left_guard()
         if self.use is not None and self.use.start is None:  # it failed in its first step
             admission.stamp(self)
         reason, self.error, cancelled = self.error, None, admission.loop.cancelled
@@ -233,37 +254,78 @@ def _judge(
     return FAILED, stray(error)
 
 
+class _Traceable:
+    """Awaits `steps`, and tells those who follow a task's awaits that it is awaiting the job."""
+
+    __slots__ = ("__next__", "_calls", "close", "send", "throw")
+
+    def __init__(self, steps: Any, calls: Any) -> None:
+        self.__next__, self.send = steps.__next__, steps.send
+        self.throw, self.close, self._calls = steps.throw, steps.close, calls
+
+    def __await__(self) -> Any:
+        return self
+
+    cr_frame = property(attrgetter("_calls.gi_frame"))
+    cr_await = property(attrgetter("_calls.gi_yieldfrom"))
+
+
 @coroutine
-def _drive(job: Work, follow: Callable[[Any], bool] | None) -> Generator[Any, Any, bool]:
-    """Step the job's coroutine inside a fresh context, without the cost of a task.
+def drive(
+    calls: Generator[Any, Any, None],
+    fresh: Callable[[], Context],
+    guard: Guard | None,
+    job: Any = None,
+    follow: Callable[[Any], bool] | None = None,
+) -> Generator[Any, Any, bool]:
+    """Step `calls` inside a fresh context, without the cost of a task.
 
     After each success, `follow` may load `job` with more work and return True.
     """
-    calls = _calls(job)
-    send, fresh = calls.send, job.context.copy
+    send, home = calls.send, getattr(job and job.task, "context", None)
+    if guard is not None:
+        guard.stepped = calls
     context = fresh()
     request = context.run(send, None)
-    if job.use is not None and job.use.start is None:
+    if job is not None and job.use is not None and job.use.start is None:
         job.share.admission.stamp(job)
     while request is not _DONE:
         while request is not _DONE:
+            if guard is not None:
+                guard.awaited = request
+                if guard.watching:
+                    guard.before_wait()
             try:
                 reply = yield request
             except BaseException as error:
                 thrown = error
             else:
-                request = context.run(send, reply)
+                # trio lends the task another context to run a call from one of the job's threads.
+                lent = home is not None and job.task.context is not home
+                request = send(reply) if lent else context.run(send, reply)
                 continue
             # Thrown from outside the except block, or the job would seem to be handling it.
             try:
-                request = context.run(calls.throw, own_frames_dropped(thrown))
+                if home is not None and job.task.context is not home:
+                    request = calls.throw(own_frames_dropped(thrown))
+                else:
+                    request = context.run(calls.throw, own_frames_dropped(thrown))
             finally:
                 del thrown
+        if guard is not None:
+            guard.awaited = None
         if follow is None or not follow(job):
             return True
         context = fresh()
         request = context.run(send, None)
     return False
+
+
+@coroutine
+def once(call: Any) -> Generator[Any, Any, None]:
+    """A coroutine, in the shape that `drive` takes."""
+    yield from call
+    yield _DONE
 
 
 @unprotected

@@ -39,6 +39,7 @@ class Ledger(Board, ABC):
         self.holders: dict[Ticket, None] = {}  # granted or running
         self.unstarted: dict[Ticket, None] = {}  # granted
         self.observed: dict[Board, None] = {}  # the boards that have listeners
+        self._due = math.inf  # when the rates were to let the first in line through
         self._blocked: Ticket | None = None  # the first in line, if too few slots are free for it
 
     @abstractmethod
@@ -158,8 +159,11 @@ class Ledger(Board, ABC):
         return keyed or self._rate_opens_at(board, now) > now
 
     def statistics(self, board: Board) -> Statistics:
-        now = self.clock.now()
-        limited = self._rate_limited(board, now)
+        if self.loop.is_current():
+            limited = self._rate_limited(board, now := self.clock.now())
+        else:  # working that out would change the meters under their loop
+            now = self.clock.now() if self.busy else self.clock.between_loops()
+            limited = board.pending > 0 and (self._due < math.inf or bool(self.keys.rate_limited))
         paused = self.paused_until > now
         full = self._slots_held() >= self.cap or (self.slots is not None and self.slots.free() < 1)
         if isinstance(board, Share):

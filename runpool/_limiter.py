@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
 from types import TracebackType
 from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, overload
@@ -148,13 +149,17 @@ class BaseLimiter:
         return Slot(self._callers, options, checks.flag("wait", wait))
 
     def __aenter__(self) -> Coroutine[Any, Any, None]:
-        return self._callers.enter()
+        return self._callers.enter(sys._getframe(1).f_code)
 
     @protected
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._callers.entered().leave(error)
+        job = self._callers.entered()
+        if job.guard is None:
+            job.leave(error)
+        else:
+            await job.leave_guarded(error)
 
     @property
     def active_count(self) -> int:
@@ -289,10 +294,8 @@ class Limiter(BaseLimiter):
         self._admission.refill(bucket, amount)
 
     def statistics(self) -> Statistics:
-        """A frozen snapshot of its counts and state."""
+        """A frozen snapshot of its counts and state. Any thread may ask for one."""
         admission = self._admission
-        if not admission.loop.is_current() and not admission.busy:
-            admission.bind()
         if admission.loop.is_current():
             admission.keys.expiry.fire(admission.clock.now())
         return admission.statistics(admission)

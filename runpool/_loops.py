@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -21,20 +22,29 @@ import anyio.lowlevel
 Task: TypeAlias = object
 F = TypeVar("F", bound=Callable[..., Any])
 
-_ki_marks: list[tuple[Callable[..., Any], bool]] = []
+_unmarked: list[tuple[Callable[..., Any], bool]] = []  # until trio has been imported
 _local = threading.local()
 
 
 def protected(fn: F) -> F:
     """On trio, hold a Ctrl-C that lands in `fn` or its callees until the next checkpoint."""
-    _ki_marks.append((fn, True))
+    _unmarked.append((fn, True))
+    _mark_for_trio()
     return fn
 
 
 def unprotected(fn: F) -> F:
     """Undo `protected` for the user's code that `fn` calls."""
-    _ki_marks.append((fn, False))
+    _unmarked.append((fn, False))
+    _mark_for_trio()
     return fn
+
+
+def _mark_for_trio() -> None:
+    lowlevel = getattr(sys.modules.get("trio"), "lowlevel", None)
+    while lowlevel is not None and _unmarked:
+        fn, protect = _unmarked.pop()
+        (lowlevel.enable_ki_protection if protect else lowlevel.disable_ki_protection)(fn)
 
 
 class Bell(ABC):
@@ -62,6 +72,14 @@ class Loop:
     def __init__(self) -> None:
         self.held: dict[Task, list[Any]] = {}  # what each task holds; never an empty list
         self.waits: dict[Task, Any] = {}  # see _deadlock
+        self.doomed: set[Task] = set()  # those that a guard is about to cancel
+        self.parents: dict[Task, Task] = {}  # for each worker, the task that opened its pool
+
+    def is_doomed(self, task: Task) -> bool:
+        """Whether `task`, or one that it works for, is about to be cancelled."""
+        while task is not None and task not in self.doomed:
+            task = self.parents.get(task)
+        return task is not None
 
     def let_go(self, task: Task, held: object) -> None:
         all_held = self.held.pop(task)
@@ -88,9 +106,6 @@ class Loop:
     def cancel_requests(self) -> int:
         """How many native cancellations of the current task are outstanding."""
         return 0
-
-    def forgive(self) -> None:
-        """Forget the native cancellations that a job aimed at a worker's task."""
 
 
 class _Future(asyncio.Future[None]):
@@ -127,12 +142,12 @@ class _AsyncioBell(Bell):
 class _Asyncio(Loop):
     name = "asyncio"
 
-    def __init__(self, token: anyio.lowlevel.EventLoopToken) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self._loop = loop = asyncio.get_running_loop()
         self.task: Callable[[], asyncio.Task[Any] | None] = partial(asyncio.current_task, loop)
-        self.checkpoint = token.backend_class.checkpoint
-        self.checkpoint_if_cancelled = token.backend_class.checkpoint_if_cancelled
+        self.checkpoint = partial(asyncio.sleep, 0)
+        self.checkpoint_if_cancelled = anyio.lowlevel.checkpoint_if_cancelled
         # uvloop's clock drops fractions of a millisecond, which would shorten a rate's window.
         self._coarse = type(loop).__module__.startswith("uvloop")
         self.time = time.monotonic if self._coarse else loop.time
@@ -161,11 +176,6 @@ class _Asyncio(Loop):
     def cancel_requests(self) -> int:
         task = self.task()
         return task.cancelling() if task else 0
-
-    def forgive(self) -> None:
-        task = self.task()
-        while task and task.cancelling():
-            task.uncancel()
 
 
 class _TrioBell(Bell):
@@ -206,8 +216,7 @@ class _Trio(Loop):
         self.task = lowlevel.current_task
         self.checkpoint = lowlevel.checkpoint
         self.checkpoint_if_cancelled = lowlevel.checkpoint_if_cancelled
-        for fn, protect in _ki_marks:
-            (lowlevel.enable_ki_protection if protect else lowlevel.disable_ki_protection)(fn)
+        _mark_for_trio()
 
     def is_current(self) -> bool:
         try:
@@ -227,10 +236,10 @@ def current_loop() -> Loop:
     if loop.is_current():
         return loop
     try:
-        token = anyio.lowlevel.current_token()
+        cancelled = anyio.get_cancelled_exc_class()
     except anyio.NoEventLoopError:
         return NO_LOOP
-    loop = _Asyncio(token) if isinstance(token.native_token, asyncio.AbstractEventLoop) else _Trio()
+    loop = _Asyncio() if cancelled is asyncio.CancelledError else _Trio()
     _local.loop = loop
     return loop
 
@@ -255,6 +264,9 @@ class Clock:
     def keep(self, now: float) -> None:
         """Note that this reading is stored somewhere, and must mean the same on the next loop."""
         self._skew = now - time.monotonic()
+
+    def between_loops(self) -> float:
+        return time.monotonic() + (self._skew or 0)
 
     def move_to(self, loop: Loop) -> None:
         self.loop, self.now = loop, loop.time

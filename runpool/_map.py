@@ -5,17 +5,27 @@ from __future__ import annotations
 import inspect
 import sys
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+)
+from contextlib import AbstractContextManager, ExitStack, suppress
+from contextvars import copy_context
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import anyio
 from outcome import Error, Outcome, Value
 
 from . import _checks as checks
 from ._errors import Aborted, Deadlock, JobCancelled, NotAwaitable
-from ._job import Work
+from ._guard import new_guard
+from ._job import Work, drive, once
 from ._limiter import BaseLimiter, refuse_wrapped
 from ._loops import protected
 from ._options import Options
@@ -83,20 +93,21 @@ class Batch(Pool):
         self.read_limit = sys.maxsize  # what `count` may reach for now
         self.exhausted = False
         self.aborted = False  # whether `cancel_scope` fired before any error
+        self.reader: object = None  # the task that reads an async input
         self.display: Display | None = None
         self._keyed = options.key is not None
         self._is_async = isinstance(items, AsyncIterable)
 
     def prepare(self) -> None:
-        super().prepare()
-        self._reader = self.loop.bell()
         if not isinstance(self.items, AsyncIterable):
             self._input: Iterator[Any] = iter(self.items)
             if type(self.items) not in (list, tuple, range):
                 # One context for all reads, whichever worker makes them.
-                self._input = map(self.context.copy().run, repeat(next), repeat(self._input))
+                self._input = map(copy_context().run, repeat(next), repeat(self._input))
             if self.options.fixed and not self._keyed and self.on_settled is None:
                 self.follow_up = self._follow
+        super().prepare()
+        self._reader = self.loop.bell()
 
     def opened(self) -> None:
         if self.display is not None:
@@ -111,14 +122,8 @@ class Batch(Pool):
         if self.display is not None and self.tasks is not None:
             self.tasks.cancel_scope.cancel()  # only the display's task is left
 
-    @contextmanager
-    def surroundings(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.display is not None:
-                stack.callback(self.display.close)
-            if self.scope is not None:
-                _enter_scope(stack, self.scope)
-            yield
+    def surroundings(self) -> AbstractContextManager[object]:
+        return _Surroundings(self)
 
     # Reading
 
@@ -161,12 +166,28 @@ class Batch(Pool):
             self.stop(stray(error) if isinstance(error, self.loop.cancelled) else error)
 
     def _submit(self, item: object) -> None:
+        self.count += 1
         if self.open:
-            self.count += 1
             Work(self, self.options, self.fn, (item,), self.context, self.count - 1).submit()
 
     @protected
     async def _read_async(self) -> None:
+        """Read an async input, which is cancelled as a job is, and can deadlock as one can."""
+        task = self.reader = self.loop.task()
+        self.workers[task] = None
+        self.loop.held[task] = [None]
+        try:
+            async with new_guard(self.loop) as guard:
+                self.guards[guard] = None
+                try:
+                    await drive(once(self._read_and_close()), copy_context, guard)
+                finally:
+                    del self.guards[guard]
+        finally:
+            del self.workers[task]
+            self.loop.let_go(task, None)
+
+    async def _read_and_close(self) -> None:
         # Entered first and shielded last, since a generator may have scopes of its own open.
         with anyio.CancelScope() as scope:
             source: Any = self.items
@@ -280,7 +301,7 @@ class Batch(Pool):
                 self.stop(fault)
 
     def _blame(self, job: Work, error: BaseException) -> None:
-        if isinstance(error, Exception) and not any(error is each for each in self.errors):
+        if isinstance(error, Exception):
             note(error, f"raised by the item at index {job.index}")
         self.stop(error)
 
@@ -289,6 +310,16 @@ class Batch(Pool):
             self.aborted = True
         super().stop(error)
 
+    def take_error(self) -> BaseException | None:
+        return self._count_unfinished(super().take_error())
+
+    def _count_unfinished(self, error: BaseException | None) -> BaseException | None:
+        """Say how many items have been lost from an input that cannot be read again."""
+        unfinished = self.count - self.succeeded - self.failed
+        if unfinished and isinstance(error, Exception) and not isinstance(self.items, Collection):
+            note(error, f"{unfinished} item(s) had been read from the input and did not finish")
+        return error
+
     def take_ending(self) -> BaseException | None:
         """Whatever ended the batch early."""
         caught = self.aborted and self.scope is not None and self.scope.cancelled_caught
@@ -296,13 +327,26 @@ class Batch(Pool):
             return self.take_error()
         add_notes(aborted := Aborted(self.finished()), self.errors)
         self.errors = []
-        return aborted
+        return self._count_unfinished(aborted)
 
     @protected
     async def run(self) -> None:
         self.prepare()
         await self.serve_here(self.surroundings())
         reraise(self.take_ending())
+
+
+class _Surroundings(ExitStack):
+    def __init__(self, batch: Batch) -> None:
+        super().__init__()
+        self._batch = batch
+
+    def __enter__(self) -> Self:
+        if self._batch.scope is not None:
+            _enter_scope(self, self._batch.scope)
+        if self._batch.display is not None:
+            self.callback(self._batch.display.close)
+        return self
 
 
 class _Failed(NamedTuple):
@@ -369,6 +413,11 @@ def _check_input(fn: object, items: object) -> None:
             "The function comes first, as in map(fn, items)"
         )
     checks.function(fn)
+    if hasattr(type(items), "columns") and hasattr(type(items), "shape"):
+        raise TypeError(
+            f"items is a {type(items).__name__}, and iterating over one gives its columns: pass "
+            "its rows, such as items.itertuples() in pandas or items.iter_rows() in Polars"
+        )
     if not _is_items(items):
         remedy = ": call it first" if callable(items) else ""
         remedy = ": await it first" if inspect.isawaitable(items) else remedy

@@ -8,18 +8,16 @@ import os
 import pickle
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
 import anyio
 import anyio.lowlevel
 import anyio.to_process
 import anyio.to_thread
-import outcome
 
 from . import _checks as checks
 from ._errors import RunpoolError
-from ._loops import current_loop
 from ._raising import note, own_frames_dropped, reraise
 
 P = ParamSpec("P")
@@ -67,14 +65,12 @@ def in_thread(
 
     @functools.wraps(fn, updated=())
     async def threaded(*args: P.args, **kwargs: P.kwargs) -> R:
-        wait = functools.partial(
-            anyio.to_thread.run_sync,
+        value, error = await anyio.to_thread.run_sync(
             _capture,
             functools.partial(fn, *args, **kwargs),
             abandon_on_cancel=abandon_on_cancel,
             limiter=_uncapped(),
         )
-        value, error = await (_in_child_task(wait) if current_loop().name == "trio" else wait())
         try:
             reraise(error)
         finally:
@@ -91,25 +87,6 @@ def _capture(call: Callable[[], object]) -> tuple[Any, BaseException | None]:
         return call(), None
     except Exception as error:
         return None, own_frames_dropped(error)
-
-
-async def _in_child_task(wait: Callable[[], Awaitable[R]]) -> R:
-    """`await wait()`, in a task that has no job's context laid over its own.
-
-    trio serves `from_thread.run` in the task that waits for the thread, by swapping that task's
-    context for the thread's. A job is stepped in a context of its own, which hides the swap.
-    """
-    results: list[outcome.Outcome[R]] = []
-
-    async def child() -> None:
-        results.append(await outcome.acapture(wait))
-
-    try:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(child, name="runpool thread")
-    except BaseExceptionGroup as group:  # the child raises nothing, so this is Ctrl-C
-        reraise(group.exceptions[0])
-    return results.pop().unwrap()
 
 
 def in_process(fn: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:

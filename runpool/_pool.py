@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
-from contextvars import copy_context
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import Context, copy_context
 from functools import partial
+from itertools import count
 from typing import Any
 
 import anyio
@@ -16,14 +17,18 @@ from . import _checks as checks
 from . import _deadlock as deadlock
 from ._admission import Admission
 from ._errors import JobCancelled
+from ._guard import Guard, new_guard
 from ._job import Source, Work
 from ._limiter import BaseLimiter
 from ._loops import Bell, Task, overdue, protected
 from ._raising import add_notes, reraise, without_cancellation
+from ._reuse import footprint, needs_a_task_each
 from ._ticket import DEFAULT_CAP, GRANTED, RUNNING, Sleeper
 
 # More idle workers than this exit, so a burst does not leave its tasks behind.
 MOST_IDLE = 128
+
+_worker_name = map("runpool worker {}".format, count(1)).__next__
 
 
 class Pool(Source):
@@ -60,6 +65,7 @@ class Pool(Source):
         self._free = 0  # workers that will look at `ready` before they next park
         self._idle: dict[Bell, None] = {}
         self.workers: dict[Task, None] = {}
+        self.guards: dict[Guard, None] = {}  # of its workers, and of its input's reader
         self._served = self._stopped = self._overdue = False
         self._keeping = False
         self.tasks: anyio.abc.TaskGroup | None = None
@@ -81,9 +87,9 @@ class Pool(Source):
 
     def prepare(self) -> None:
         """Tie the pool to the calling task's loop and context."""
-        self.admission.bind()
+        self.admission.claim()
         self.loop = self.admission.loop
-        self.context = copy_context()
+        self.context, self._parent = copy_context(), self.loop.task()
         self.bell = self.loop.bell()  # the clock-watching task's
         self._host = self.loop.bell(on_cancel=self._host_cancelled)
         if self.follows:
@@ -113,6 +119,7 @@ class Pool(Source):
                 raise
             self.errors.extend(real.exceptions if isinstance(real, BaseExceptionGroup) else [real])
         finally:
+            self.admission.claims -= 1
             self.tasks = None
             self.ended = True
             if self in self.admission.shares:
@@ -132,37 +139,44 @@ class Pool(Source):
         finally:
             self.loop.waits.pop(task, None)
 
-    @asynccontextmanager
-    async def serve_beside(
-        self, scope: AbstractContextManager[object] | None = None
-    ) -> AsyncIterator[anyio.CancelScope]:
-        """`serve` in a task of its own during a block, then raise any error.
+    def serve_beside(self) -> Any:
+        """`serve` during a block that the pool may cancel, through the guard that it gives."""
+        return _GuardedBlock(self)
 
-        Yields the scope around the block.
-        """
-        loop = self.loop
+    async def enter_block(self, scope: AbstractContextManager[object] | None = None) -> None:
+        """Start `serve` in a task of its own, for a block that ends with `leave_block`."""
+
+        async def serve() -> None:
+            with suppress(self.loop.cancelled):  # or the task group would cancel the block too
+                await self.serve(scope)
+
+        self._beside = await anyio.create_task_group().__aenter__()
+        self._beside.start_soon(serve, name="runpool")
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self.serve, scope, name="runpool")
-                try:
-                    while not self.open and not self.ended:
-                        await self.changed.wait(loop)
-                    if self._served or not self.errors:  # else its scope was refused
-                        yield tasks.cancel_scope
-                except BaseException as error:
-                    self._block_raised(error)
-                finally:
-                    self.stop()
+            while not self.open and not self.ended:
+                await self.changed.wait(self.loop)
+            await self.loop.checkpoint_if_cancelled()
         except BaseException as error:
-            if without_cancellation(error, loop.cancelled) is None:
-                reraise(self.take_error())  # an error outranks cancellation
-            self._block_raised(error)
-        reraise(self.take_error())
+            await self.leave_block(error)
+            raise
+        if self.errors and not self._served:  # its scope was refused
+            await self.leave_block(None)
 
-    def _block_raised(self, error: BaseException) -> None:
-        if (real := without_cancellation(error, self.loop.cancelled)) is None:
-            raise error
-        self.errors[:] = [real, *(each for each in self.errors if each is not real)]
+    async def leave_block(self, error: BaseException | None) -> None:
+        """Stop, wait for every task, and raise the first error unless that is the block's own."""
+        if (
+            error is not None
+            and (real := without_cancellation(error, self.loop.cancelled)) is not None
+        ):
+            self.errors[:] = [real, *(each for each in self.errors if each is not real)]
+        self.stop()
+        try:
+            await self._beside.__aexit__(None, None, None)
+        except BaseException:
+            if not self.errors:  # an error outranks cancellation
+                raise
+        if (first := self.take_error()) is not error:
+            reraise(first)
 
     def close(self) -> None:
         """All the work is done: let the tasks end."""
@@ -181,8 +195,13 @@ class Pool(Source):
         self._halt()
         tasks, self.tasks = self.tasks, None
         if tasks is not None and not self.complete:
+            self._cancel_jobs()
             tasks.cancel_scope.cancel()
             self._drop_waiting()
+
+    def _cancel_jobs(self) -> None:
+        for guard in self.guards:
+            guard.cancel()
 
     def _drop_waiting(self) -> None:
         granted = [ticket for ticket in self.admission.unstarted if ticket.share is self]
@@ -191,8 +210,10 @@ class Pool(Source):
 
     def _host_cancelled(self) -> None:
         self._halt()
-        if self.loop.name == "asyncio" and self.tasks is not None:
-            self.tasks.cancel_scope.cancel()  # so that task.cancel() reaches nested calls at once
+        if self.loop.name == "asyncio":
+            # anyio cancels the tasks of a scope before those of the scopes inside it. So the
+            # guards go up before an enclosing scope's cancellation can reach any job.
+            self._cancel_jobs()
 
     def _halt(self) -> None:
         self.open = False
@@ -223,14 +244,18 @@ class Pool(Source):
 
     # Its tasks
 
-    def spawn(self, fn: Callable[[], Any], name: str) -> None:
+    def spawn(self, fn: Callable[[], Any], name: str, context: Context | None = None) -> None:
         def start() -> None:
             if self.tasks is not None:  # in the pool's context, whoever's release made room
-                self.context.copy().run(partial(self.tasks.start_soon, fn, name=name))
+                origin = self.context if context is None else context
+                origin.copy().run(partial(self.tasks.start_soon, fn, name=name))
 
         self.loop.from_task(start)
 
     def granted(self, ticket: Work) -> None:
+        if needs_a_task_each(self.loop):
+            self.spawn(partial(self._work, ticket), _worker_name(), ticket.context)
+            return
         self.ready.append(ticket)
         if len(self.ready) > self._free:
             self._hire()
@@ -246,40 +271,64 @@ class Pool(Source):
             if self._idle:
                 self._idle.popitem()[0].ring()
             else:
-                self.spawn(self._work, "runpool worker")
+                self.spawn(self._work, _worker_name())
 
     @protected
-    async def _work(self) -> None:
+    async def _work(self, own_job: Work | None = None) -> None:
+        """Run job after job or, if the task was made for `own_job`, just that."""
         loop = self.loop
         task = loop.task()
         self.workers[task] = None
+        loop.parents[task] = self._parent
         loop.held[task] = [None]  # it holds a slot for as long as it has a job
         try:
-            # A scope serves job after job, until one of them is interrupted through it.
-            while self.open:
-                with anyio.CancelScope() as scope:
-                    try:
-                        if not await self._run_jobs(task, scope):
-                            return
-                    except loop.cancelled:
-                        if not self.open:
-                            raise
-                loop.forgive()
+            async with new_guard(loop) as guard:
+                self.guards[guard] = None
+                try:
+                    if own_job is None:
+                        retired = await self._run_jobs(task, guard)
+                    else:
+                        retired = await self._run_own_job(task, guard, own_job)
+                except loop.cancelled:
+                    retired = True  # by a stray task.cancel(), unless the pool is stopping
+                finally:
+                    del self.guards[guard]
+                if retired:
+                    self._free -= 1
+                    if len(self.ready) > self._free or not self._free:
+                        self._hire()
         except BaseException as error:
             if (real := without_cancellation(error, loop.cancelled)) is not None:
                 self.stop(real)
         finally:
-            del self.workers[task]
+            del self.workers[task], loop.parents[task]
             loop.let_go(task, None)
 
-    async def _run_jobs(self, task: Task, scope: anyio.CancelScope) -> bool:
-        """Return False if the worker is no longer needed, and True if it needs a new scope."""
-        admission, loop, ready, follow = self.admission, self.loop, self.ready, self.follow_up
-        yielded = True
+    async def _run_own_job(self, task: Task, guard: Guard, job: Work) -> bool:
+        while self.open and self.loop.is_doomed(task):
+            await self.loop.checkpoint()
+        if self.open and job.state == GRANTED:
+            await self._run_job(task, guard, job, copy_context(), None)
+        else:
+            self._free += 1
+        self.admission.publish()
+        return True
+
+    async def _run_jobs(self, task: Task, guard: Guard) -> bool:
+        """Return False if the worker is no longer needed, and True if it must be replaced."""
+        admission, loop, ready = self.admission, self.loop, self.ready
+        marks = footprint(task)
+        clean = marks()
+
+        def follow(job: Work) -> bool:  # meanwhile `job` and `_run_job` refer to the task
+            return not loop.doomed and marks() == clean + 2 and self.follow_up(job)  # type: ignore[misc]
+
+        yielded = reusable = True
         while self.open:
             self.feed()
-            if admission.observed:
-                admission.publish()
+            admission.publish()
+            if not reusable:
+                break
             if not yielded or self._overdue or (self.more and not ready):
                 # Jobs that never await must not starve others, or outrun a deadline.
                 self._overdue = overdue()
@@ -288,31 +337,38 @@ class Pool(Source):
             elif not ready:
                 if not await self._rest():
                     return False
+            elif loop.doomed and loop.is_doomed(task):
+                await loop.checkpoint()
+            elif marks() != clean:
+                await loop.checkpoint()  # trio refers to a task that it woke from a sleep till now
+                reusable = marks() == clean
             elif self.open and (job := ready.popleft()).state == GRANTED:
                 self._free -= 1
                 if self.more:
                     self.nudge()
-                job.task, job.scope = task, scope
-                admission.begin(job)
-                try:
-                    yielded = await job.run(follow)
-                except BaseException as error:
-                    self._free += 1
-                    job.scope, yielded = None, False
-                    job.fail(error, stopping=not self.open, last=bool(self.errors))
-                    if not self.open and job.state < RUNNING:  # it was lined up for a retry
-                        self._drop_waiting()
-                    elif self.open and not scope.cancel_called:
-                        loop.forgive()
-                else:
-                    self._free += 1
-                    job.scope = None
-                    job.succeed()
+                ran = await self._run_job(task, guard, job, job.context, self.follow_up and follow)
+                yielded, reusable = bool(ran), ran is not None and not guard.used
                 del job
-                if scope.cancel_called:
-                    break
         admission.publish()
         return True
+
+    async def _run_job(
+        self, task: Task, guard: Guard, job: Work, context: Context, follow: Any
+    ) -> bool | None:
+        """Make one attempt. Return whether it ever yielded, or None if it failed."""
+        job.task, job.guard = task, guard
+        self.admission.begin(job)
+        try:
+            yielded = await job.run(context, follow)
+        except BaseException as error:
+            self._free += 1
+            job.fail(error, stopping=not self.open, last=bool(self.errors))
+            if not self.open and job.state < RUNNING:  # it was lined up for a retry
+                self._drop_waiting()
+            return None
+        self._free += 1
+        job.succeed()
+        return yielded
 
     async def _rest(self) -> bool:
         """Park until there is work. Return False to exit instead."""
@@ -349,3 +405,23 @@ class Pool(Source):
     async def _keep_time(self) -> None:
         while self.open:
             await self.admission.wait(self)
+
+
+class _GuardedBlock:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    async def __aenter__(self) -> Guard:
+        await self._pool.enter_block()
+        self._guard = await new_guard(self._pool.loop).__aenter__()
+        return self._guard
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if not self._pool.complete:
+            self._pool.stop()
+        try:
+            await self._guard.__aexit__()
+        except BaseException as late:
+            await self._pool.leave_block(late if error is None else error)
+            raise
+        await self._pool.leave_block(error)

@@ -95,10 +95,11 @@ def without_cancellation(
 def own_frames_dropped(error: BaseException) -> BaseException:
     """Start the traceback at the user's code, which also frees the worker's frames.
 
-    The frames of earlier raisings of the same object go too.
+    The frames and notes of earlier raisings of the same object go too.
     """
     BaseException.with_traceback(error, _users_part(error.__traceback__))
     _cut_repeats(error)
+    _drop_stale_notes(error)
     return error
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
@@ -29,9 +30,9 @@ _ASYNCIO_TURN = 0.001
 class Stream(Batch):
     __slots__ = ("_buffer", "_done", "_failed", "_handed", "_left", "_order", "_yield_at")
 
-    def __init__(self, *args: Any, ordered: bool, buffer: int | None, **options: Any) -> None:
+    def __init__(self, *args: Any, ordered: bool, buffer: float | None, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._buffer = None if buffer is None else checks.count("buffer", buffer)
+        self._buffer = None if buffer is None else checks.cap("buffer", buffer)
         self._order: deque[int] | None = None if checks.flag("ordered", ordered) else deque()
         self._done: dict[int, Any] = {}  # finished, and waiting for the consumer
         self._failed: dict[int, Outcome[Any]] = {}  # a fail-fast stream's: raised, not yielded
@@ -42,7 +43,7 @@ class Stream(Batch):
 
     def _size_buffer(self) -> None:
         default = 4 * int(self.cap) if self.cap < math.inf else AHEAD
-        self.read_limit = self._handed + (self._buffer or default)
+        self.read_limit = self._handed + int(min(self._buffer or default, sys.maxsize))
 
     def follow(self, cap: float) -> None:
         super().follow(cap)
@@ -74,9 +75,14 @@ class Stream(Batch):
         ordered, admission = self._order is None, self.admission
         if self._handed in self._done if ordered else self._order:
             return True
-        running = (job for job in admission.holders if job.share is self)
-        wanted = (job for job in running if not ordered or job.index == self._handed)
-        return any(admission.ends(job, search) for job in wanted) or self.ends(search)
+        running = [job for job in admission.holders if job.share is self]
+        jobs = running + admission.waiting(self)
+        wanted = [job for job in jobs if not ordered or job.index == self._handed]
+        if any(admission.ends(job, search) for job in wanted):
+            return True
+        if wanted and (ordered or self.exhausted or not self.wants()):
+            return not self.open and self.ends(search)
+        return self.reader is None or search.finishes(self.reader)
 
     def __aiter__(self) -> Stream:
         return self
@@ -126,25 +132,24 @@ class StreamBlock(AbstractAsyncContextManager[AsyncIterator[R], None]):
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._block: AbstractAsyncContextManager[object] | None = None
+        self._entered = False
 
     @protected
     async def __aenter__(self) -> AsyncIterator[R]:
         stream = self._stream
-        if self._block is not None:
+        if self._entered:
             raise RuntimeError("a stream can be entered only once: call the function again")
         stream.prepare()
-        self._block = stream.serve_beside(stream.surroundings())
-        await self._block.__aenter__()
+        self._entered = True
+        await stream.enter_block(stream.surroundings())
         return stream
 
     @protected
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> Any:
-        assert self._block is not None
+    ) -> None:
         self._stream.leave()
-        return await self._block.__aexit__(kind, error, _)
+        await self._stream.leave_block(error)
 
     def __aiter__(self) -> NoReturn:
         raise TypeError(

@@ -88,7 +88,7 @@ class Ticket:
         correct = partial(self.share.correct, self)
         return RunningJob(index, self.id, self.attempt, self.key, -self.rank, correct)
 
-    def interrupt(self, reason: Exception) -> None:
+    def interrupt(self, reason: Exception, within: float = math.inf) -> None:
         """Cancel the running attempt, which then fails with `reason`."""
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 """Every entry point, cancelled at every step. Unawaited coroutines fail as warnings."""
 
+import asyncio
 import contextlib
 import gc
 
@@ -45,8 +46,16 @@ class World:
         try:
             await anyio.lowlevel.checkpoint()
             await anyio.sleep(item % 2)
-        finally:
+        except asyncio.CancelledError:
+            if asyncio.current_task().get_name().startswith("runpool"):  # not the caller's own
+                await anyio.lowlevel.checkpoint()
+                await anyio.sleep(0.125)
+            self.running -= 1  # so the count stays up if that clean-up is cut short
+            raise
+        except BaseException:
             self.running -= 1
+            raise
+        self.running -= 1
         return item
 
     async def tidy(self, item):

@@ -1,3 +1,5 @@
+from contextlib import AsyncExitStack
+
 import anyio
 import pytest
 from helpers import Probe, background, boom, echo, idle
@@ -236,3 +238,62 @@ async def test_a_wait_that_has_ended_leaves_no_record(clock, way):
         await way(limit)
         assert current_loop().waits == {}
     assert current_loop().held == {}
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("first_takes", [0, 1])
+async def test_a_streams_consumer_is_not_stuck_behind_a_later_heavy_item(
+    clock, ordered, first_takes
+):
+    limit, options = Limiter(3), {"ordered": ordered, "weight": lambda item: 3 if item else 1}
+    async with stream_concurrent(Probe(first_takes), [0, 1], limiter=limit, **options) as results:
+        async with limit.slot(priority=1):
+            assert await anext(results) == 0
+        assert await anext(results) == 1
+
+
+@pytest.mark.parametrize("manager", [lambda limit: limit, lambda limit: limit.slot()])
+@pytest.mark.parametrize("by_hand", [True, False])
+async def test_a_slot_may_be_handed_to_the_task_that_is_to_leave_it(clock, manager, by_hand):
+    limit, probe = Limiter(2), Probe()
+
+    async def work(entered):
+        await probe()
+        await entered.__aexit__(None, None, None)
+
+    async with anyio.create_task_group() as group:
+        for _ in range(5):
+            if by_hand:
+                await (entered := manager(limit)).__aenter__()
+            else:
+                await (entered := AsyncExitStack()).enter_async_context(manager(limit))
+            group.start_soon(work, entered)
+    assert probe.times == [0, 0, 1, 1, 2]
+    assert idle(limit)
+
+
+async def test_a_deadline_does_not_put_off_the_deadlock(clock):
+    limit = Limiter(1)
+    async with limit:
+        with pytest.raises(Deadlock), anyio.move_on_after(5):
+            await direct(limit)
+    assert now() == 0
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_nested_input_that_needs_the_full_outer_limiter(clock, streamed):
+    limit = Limiter(1)
+
+    async def items():
+        yield 0
+        yield await limit.run(echo)
+
+    async def outer(_):
+        if streamed:
+            async with stream_concurrent(echo, items()) as results:
+                return [each async for each in results]
+        return await map_settled(echo, items())
+
+    with pytest.raises(Deadlock):
+        await map_settled(outer, [0], limiter=limit)
+    assert idle(limit)

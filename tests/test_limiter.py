@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import dataclasses
 import inspect
+import math
 import threading
 
 import anyio
@@ -463,3 +464,14 @@ async def test_a_maps_own_concurrency_counts_jobs_not_weights(clock):
     probe = Probe()
     await for_each(probe, range(4), concurrency=2, limiter=Limiter(10), weight=5)
     assert probe.times == [0, 0, 1, 1]
+
+
+async def test_a_waiter_too_heavy_for_the_cap_that_its_queue_falls_back_to(clock):
+    limit = Limiter(100)
+    async with Queue(limiter=limit) as queue:
+        queue.add(anyio.sleep, 1, weight=60)
+        heavy = queue.add(echo, weight=60)
+        await settle()
+        limit.concurrency = math.inf
+        with pytest.raises(ValueError, match="weight of 60 can never fit a concurrency of 32"):
+            await heavy

@@ -6,6 +6,7 @@ import math
 import traceback
 
 import anyio
+import pandas
 import pytest
 import trio
 from helpers import Counted, Probe, background, boom, checkpoints, echo, idle, notes
@@ -592,3 +593,60 @@ async def test_a_map_follows_its_limiters_cap(clock):
         limit.concurrency = 2
     assert probe.times == [0, 1, 1.5, 1.5, 2.5, 2.5, 3.5, 3.5, 4.5]
     assert limit.statistics().succeeded == 9
+
+
+async def test_a_data_frame_is_refused_since_it_would_give_its_column_names(clock):
+    frame = pandas.DataFrame({"url": ["a", "b"]})
+    with pytest.raises(TypeError, match="itertuples"):
+        await map_concurrent(echo, frame)
+    assert await map_concurrent(echo, frame["url"]) == ["a", "b"]
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+async def test_the_error_counts_the_items_that_a_channel_has_lost(clock, aborted):
+    send, receive = anyio.create_memory_object_stream(math.inf)
+    with send, receive:
+        for item in range(300):
+            send.send_nowait(item)
+        options = {"limiter": Limiter(per_key=1), "key": "busy"}
+        options["cancel_scope"] = anyio.move_on_after(2.5 if aborted else 99)
+        with pytest.raises(Aborted if aborted else ValueError) as caught:
+            await for_each(Probe(fail={3}), receive, **options)
+    assert f"{298 if aborted else 296} item(s) had been read" in notes(caught.value)
+
+
+async def test_a_jobs_thread_keeps_its_context_in_calls_back_to_the_loop(two_backends):
+    async def read():
+        await anyio.lowlevel.checkpoint()
+        return var.get()
+
+    def work():
+        var.set("thread")
+        return anyio.from_thread.run(read), anyio.from_thread.run_sync(var.get)
+
+    async def job(_):
+        var.set("job")
+        return await anyio.to_thread.run_sync(work), var.get()
+
+    assert await map_concurrent(job, [0]) == [(("thread", "thread"), "job")]
+    assert await Limiter().run(job, 0) == (("thread", "thread"), "job")
+
+
+async def test_a_debugger_can_see_where_a_job_waits(clock):
+    async def hanging(_):
+        tasks.append(trio.lowlevel.current_task() if on_trio() else asyncio.current_task())
+        await anyio.sleep(9)
+
+    tasks = []
+    async with background() as others:
+        await others.start("map", for_each, hanging, [0])
+        await others.start("run", Limiter().run, hanging, 0)
+        for task in tasks:
+            if on_trio():
+                frames = [frame for frame, _ in task.iter_await_frames()]
+            else:  # as asyncio.print_call_graph() does, from Python 3.14
+                frames, link = [], task.get_coro()
+                while hasattr(link, "cr_await"):
+                    frames.append(link.cr_frame)
+                    link = link.cr_await
+            assert "hanging" in [frame.f_code.co_name for frame in frames if frame]

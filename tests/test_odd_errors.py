@@ -18,6 +18,7 @@ from runpool import (
     in_thread,
     map_concurrent,
     map_settled,
+    stream_concurrent,
     stream_settled,
 )
 
@@ -130,6 +131,20 @@ async def by_settled_map(job):
     raise (await map_settled(job, [0]))[0].error
 
 
+async def by_stream(job):
+    async with stream_concurrent(job, [0]) as results:
+        try:
+            await anext(results)
+        except RuntimeError as wrapper:  # as itself, this one would pass for the end of the stream
+            assert type(wrapper.__cause__) is StopAsyncIteration
+            raise wrapper.__cause__ from None
+
+
+async def by_stream_body(job):
+    async with stream_concurrent(anyio.sleep, [9]):
+        await job()
+
+
 async def by_settled_stream(job):
     async with stream_settled(job, [0]) as results:
         settled = await anext(results)
@@ -140,6 +155,17 @@ async def by_queue(job):
     async with Queue() as queue:
         caught = await raised_by(queue.add(job))
     raise caught
+
+
+async def by_queue_body(job):
+    async with Queue() as queue:
+        await queue.add(job)
+
+
+async def by_fail_fast_queue(job):
+    async with Queue(fail_fast=True) as queue:
+        queue.add(job)
+        await anyio.sleep(9)
 
 
 async def by_on_error(job):

@@ -636,11 +636,11 @@ async def test_a_job_whose_grant_was_taken_back_can_be_evicted(clock):
 
 async def test_a_queue_under_a_rate_reuses_its_worker(clock):
     async def job():
-        return anyio.get_current_task()
+        return anyio.get_current_task().name.upper()  # a copy, which ties nothing to the task
 
     async with Queue(limiter=Limiter(rate=Rate(1))) as queue:
         tasks = await queue.group().add_all([job] * 5)
-    assert len({task.coro for task in tasks}) == 1
+    assert len(set(tasks)) == 1
 
 
 async def test_a_child_too_heavy_for_what_its_parent_leaves_free(clock):

@@ -339,3 +339,31 @@ async def test_leaving_the_block_does_not_hang_without_redis(two_backends, redis
         await limit.run(fail := (lambda fail=fail: echo(fail(redis))))
         began = anyio.current_time()
     assert anyio.current_time() - began < 5
+
+
+@pytest.mark.parametrize("way", ["block", "run", "map"])
+def test_on_asyncio_clean_up_has_until_the_lease_ends(redis, way, caplog):
+    steps = []
+
+    async def main():
+        async def job(_=None):
+            proxy.blocked = True
+            proxy.drop()
+            try:
+                await anyio.sleep_forever()
+            finally:
+                await anyio.lowlevel.checkpoint()
+                steps.append("began")
+                await anyio.sleep(5)  # within the usual ten seconds
+                steps.append("outlived the lease")
+
+        async with proxy_to(redis) as proxy, connect(proxy, concurrency=1, lease=2) as limit:
+            with pytest.raises(LeaseLost):
+                if way == "block":
+                    async with limit:
+                        await job()
+                await (limit.run(job) if way == "run" else for_each(job, [0], limiter=limit))
+
+    anyio.run(main)
+    assert steps == ["began"]
+    assert "clean-up" in caplog.text

@@ -91,6 +91,8 @@ async def test_one_error_from_every_job_of_a_settled_map_does_not_grow(clock):
         raise error
 
     error = ValueError()
+    with pytest.raises(ValueError, match="at index 0"):
+        await for_each(job, [0])
     await map_settled(job, range(1000))
     assert (notes(error), depth(error)) == ("", 1)
 

@@ -191,3 +191,11 @@ async def test_closing_a_generator_around_a_stream_loses_no_failure(clock):
         await anyio.sleep(2)
         with pytest.raises(ValueError) if fail else contextlib.nullcontext():
             await generator.aclose()
+
+
+async def test_an_endless_buffer_lets_the_jobs_run_ahead(clock):
+    probe = Probe()
+    async with stream_concurrent(probe, range(500), buffer=math.inf) as results:
+        await anyio.sleep(99)
+        assert len(probe.starts) == 500
+        assert await collect(results, []) == list(range(500))

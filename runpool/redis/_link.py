@@ -99,6 +99,10 @@ class Link:
                 sent[:] = ["look"]  # whoever was told that it failed does not want it done later
         raise self.unavailable()
 
+    def lease_left(self) -> float:
+        """Seconds until Redis may give our slots to others."""
+        return max(self._valid_until + 0.1 * self._lease - anyio.current_time(), 0)
+
     def unavailable(self) -> StoreUnavailable:
         return StoreUnavailable(f"limiter {self.name!r} cannot use Redis: {self.trouble}")
 

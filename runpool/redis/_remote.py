@@ -18,6 +18,7 @@ from .._admission import Admission
 from .._errors import RunpoolError
 from .._events import Board
 from .._keys import Keys
+from .._loops import NO_LOOP
 from .._ticket import ASKING, GRANTED, WAITING, Gate, Share, Ticket
 from .._timers import Timers
 from . import _wire as wire
@@ -59,7 +60,7 @@ class RemoteAdmission(Admission):
     ) -> None:
         self.limits = limits
         super().__init__()
-        super().bind()
+        self.bind()
         self.link = link
         self.rates = limits.rate
         self.keys: _RemoteKeys = _RemoteKeys(limits, self.timers, self._enline)
@@ -86,11 +87,12 @@ class RemoteAdmission(Admission):
     def asking_count(self) -> int:
         return len(self._tokens) - self.active
 
-    def bind(self) -> None:
-        if not self.loop.is_current():
+    def _move(self) -> None:
+        if self.loop is not NO_LOOP:
             raise RuntimeError(
                 "a RedisLimiter belongs to the event loop that connected it: connect again here"
             )
+        super()._move()
 
     def check(self, ticket: Ticket) -> None:
         wire.key(ticket.key)
@@ -322,7 +324,8 @@ class RemoteAdmission(Admission):
         for ticket in self.holders if self._cancel_on_lease_lost else ():
             capped = min(self.cap, math.inf if ticket.key is None else self.keys.cap) < math.inf
             if capped and not (self._standby and self._standby.serves(ticket)):
-                ticket.interrupt(LeaseLost(f"the job lost its slot in {self.link.name!r}: {why}"))
+                lost = LeaseLost(f"the job lost its slot in {self.link.name!r}: {why}")
+                ticket.interrupt(lost, within=self.link.lease_left())
         self.dispatch()
 
     def close(self) -> None:
