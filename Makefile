@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?= -n 2
 
-.PHONY: demo test lint bench redis-server clean
+.PHONY: demo test lint bench redis-server postgres clean
 .PRECIOUS: $(VENV)-%/ready
 
 $(VENV)-%/ready: pyproject.toml
@@ -19,7 +19,7 @@ demo: EXTRAS = progress
 demo: $(VENV)-demo/ready
 	@set -f; $(VENV)-demo/bin/python examples/demo.py $$URLS
 
-test: $(VENV)-test/ready redis-server
+test: $(VENV)-test/ready redis-server postgres
 	$(VENV)-test/bin/python -m pytest $(PYTEST_ARGS)
 
 lint: $(VENV)-lint/ready
@@ -39,6 +39,13 @@ redis-server:
 		|| ! command -v micromamba >/dev/null \
 		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/redis" -c conda-forge redis-server \
 		|| echo "micromamba could not install redis-server"
+
+# Likewise for PostgreSQL, whose programs Debian keeps off PATH.
+postgres:
+	@command -v postgres >/dev/null || ls /usr/lib/postgresql/*/bin/postgres >/dev/null 2>&1 \
+		|| test -x .tools/postgres/bin/postgres || ! command -v micromamba >/dev/null \
+		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/postgres" -c conda-forge postgresql \
+		|| echo "micromamba could not install PostgreSQL"
 
 clean:
 	rm -rf $(VENV)-* .tools dist
