@@ -23,14 +23,14 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 import anyio
 from outcome import Error, Value
 
-from . import _calls
-from . import _checks as checks
-from ._checks import Seconds
-from ._limiter import Limiter, refuse_wrapped
-from ._map import Items, Settled
-from ._offload import in_thread
-from ._raising import add_notes, reraise
-from ._retry import Retry
+from ._api import maps
+from ._api.limiter import Limiter, refuse_wrapped
+from ._base import checks
+from ._base.checks import Seconds
+from ._base.raising import add_notes, reraise
+from ._offload.threads import in_thread
+from ._run.batch import Items, Settled
+from ._values.retry import Retry
 
 __all__ = ["for_each", "map_concurrent", "map_settled"]
 
@@ -75,7 +75,7 @@ def map_concurrent(
     cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
 ) -> list[R]:
     """The blocking form of `runpool.map_concurrent`, which describes the options."""
-    return _run(_calls.map_concurrent, **locals())  # type: ignore[no-any-return]
+    return _run(maps.map_concurrent, **locals())  # type: ignore[no-any-return]
 
 
 @overload
@@ -102,7 +102,7 @@ def map_settled(
     cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
 ) -> list[Value[R] | Error]:
     """The blocking form of `runpool.map_settled`."""
-    return _run(_calls.map_settled, **locals())  # type: ignore[no-any-return]
+    return _run(maps.map_settled, **locals())  # type: ignore[no-any-return]
 
 
 @overload
@@ -127,7 +127,7 @@ def for_each(
     cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
 ) -> None:
     """The blocking form of `runpool.for_each`."""
-    _run(_calls.for_each, **locals())
+    _run(maps.for_each, **locals())
 
 
 def _job_function(fn: Any) -> Any:

@@ -525,7 +525,7 @@ async def test_without_reference_counts_every_job_has_a_new_task(clock, face, mo
 def test_code_imported_after_trio_has_started_is_protected_from_ctrl_c():
     code = """
 import trio, runpool
-from runpool._loops import protected
+from runpool._base.loops import protected
 
 async def main():
     await runpool.for_each(trio.sleep, [0])

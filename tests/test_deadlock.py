@@ -15,7 +15,7 @@ from runpool import (
     map_settled,
     stream_concurrent,
 )
-from runpool._loops import current_loop
+from runpool._base.loops import current_loop
 
 
 async def direct(limit):

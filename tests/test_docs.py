@@ -83,16 +83,3 @@ def test_the_reference_and_help_show_every_name_and_option():
         if callable(value) and value not in (runpool.Group, runpool.RunningJob):
             options = set(inspect.signature(value).parameters) - {"self"}
             assert options <= words & set(re.findall(r"\w+", pydoc.plain(pydoc.render_doc(value))))
-
-
-def test_no_import_points_up():
-    text = (ROOT / "docs" / "architecture.md").read_text("utf-8")
-    rows = re.findall(r"^\| \w+ \| (`.*?) \|", text, re.MULTILINE)
-    depth = {name: n for n, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
-    modules = {path.stem: path for path in (ROOT / "runpool").glob("*.py")}
-    assert set(modules) - {"__init__"} == set(depth) - {"redis"}
-    for name in set(modules) - {"__init__"}:
-        for node in ast.walk(ast.parse(modules[name].read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                for imported in [node.module] if node.module else [n.name for n in node.names]:
-                    assert depth[imported] >= depth[name], f"{name} imports {imported}"

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runpool._line import Line
+from runpool._base.line import Line
 
 
 @given(st.lists(st.tuples(st.sampled_from("ppprx"), st.integers(0, 3), st.integers(0, 999))))

@@ -11,13 +11,13 @@ from typing import Any, Literal
 
 import anyio
 
-from .. import _checks as checks
-from .._checks import Seconds
-from .._events import Statistics
-from .._limiter import BaseLimiter, Limiter, pause_length
-from .._loops import current_loop
-from .._raising import reraise, without_cancellation
-from .._rates import Rates, bucket_for, rate_list
+from .._api.limiter import BaseLimiter, Limiter, pause_length
+from .._base import checks
+from .._base.checks import Seconds
+from .._base.loops import current_loop
+from .._base.raising import reraise, without_cancellation
+from .._values.events import Statistics
+from .._values.rates import Rates, bucket_for, rate_list
 from . import _wire as wire
 from ._client import ClientFactory, Connector
 from ._link import Link

@@ -13,10 +13,10 @@ from typing import Any, Protocol
 
 import anyio
 
-from .._deadlock import Waiters
-from .._errors import RunpoolError
-from .._events import logger
-from .._loops import Loop, protected
+from .._base.errors import RunpoolError
+from .._base.loops import Loop, protected
+from .._base.waits import Waiters
+from .._values.events import logger
 from . import _wire as wire
 from ._client import Connection, Connector
 
@@ -66,7 +66,7 @@ class Link:
         self._logged = self._closing = False
         self._refusal: Exception | None = None
 
-        self._bell = loop.bell()
+        self._waker = loop.waker()
         self._changed = Waiters()
         self._scope = anyio.CancelScope(shield=True)
         self._patience = anyio.CancelScope()  # around the current connection
@@ -76,7 +76,7 @@ class Link:
 
     def send(self, *op: Any) -> None:
         self._outbox.append(list(op))
-        self._bell.ring()
+        self._waker.wake()
 
     async def joined(self) -> None:
         while self._epoch is None:
@@ -112,7 +112,7 @@ class Link:
         self._closing, self.trouble = True, "its 'async with' block has ended"
         if self._epoch is None and self._round == 0:
             self._scope.cancel()
-        self._bell.ring()
+        self._waker.wake()
         self._changed.wake()
 
     # In the background
@@ -170,7 +170,7 @@ class Link:
                 if not self._answered(call, json.loads(reply), now):
                     break
                 while not self._needed():
-                    await self._bell.wait()
+                    await self._waker.wait()
             tasks.cancel_scope.cancel()
 
     def _needed(self) -> bool:
@@ -238,7 +238,7 @@ class Link:
             self._wake_at = self._remind(min(self._wake_at, now + news["wake"]))
         if now >= self._valid_until:  # a grant this old may since have gone to someone else
             news["events"], self._unsure = [], True
-            self._bell.ring()
+            self._waker.wake()
         self._listener.hear(news)
 
     def _remind(self, when: float) -> float:
@@ -256,7 +256,7 @@ class Link:
                 self._listener.lease_lost()
             if now >= self._reply_by:
                 self._patience.cancel()
-            self._bell.ring()
+            self._waker.wake()
             times = self._valid_until, self._reply_by, self._beat_at, self._wake_at
             deadline = min((time for time in times if time > now), default=math.inf)
             with anyio.CancelScope(deadline=deadline) as self._alarm:

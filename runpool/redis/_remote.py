@@ -14,13 +14,13 @@ from typing import Any, Literal
 
 import anyio
 
-from .._admission import Admission
-from .._errors import RunpoolError
-from .._events import Board
-from .._keys import Keys
-from .._loops import NO_LOOP
-from .._ticket import ASKING, GRANTED, WAITING, Gate, Share, Ticket
-from .._timers import Timers
+from .._admission.alarm import Timers
+from .._admission.keys import Keys
+from .._admission.scheduler import Admission
+from .._admission.ticket import ASKING, GRANTED, WAITING, Gate, Share, Ticket
+from .._base.errors import RunpoolError
+from .._base.loops import NO_LOOP
+from .._values.events import Board
 from . import _wire as wire
 from ._link import Link
 from ._standby import Standby

@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Mapping
 import anyio
 import anyio.abc
 
-from .._callers import Call
-from .._limiter import Limiter
-from .._loops import protected
-from .._options import Options
-from .._ticket import RUNNING, Ticket
+from .._admission.ticket import RUNNING, Ticket
+from .._api.limiter import Limiter
+from .._base.loops import protected
+from .._run.callers import Call
+from .._run.options import Options
 
 Answer = Callable[[Ticket, Exception | None], None]
 

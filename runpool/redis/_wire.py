@@ -15,8 +15,8 @@ from typing import Any
 from urllib.parse import quote, unquote
 from uuid import UUID
 
-from .._rates import Bucket, Rate, RateList
-from .._ticket import Ticket
+from .._admission.ticket import Ticket
+from .._values.rates import Bucket, Rate, RateList
 
 LAYOUT = 1  # the version in every key's name
 

@@ -1,0 +1,307 @@
+"""The `Limiter` that users hold. Its jobs run in their callers' own tasks."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
+from types import TracebackType
+from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, overload
+
+from .._admission.scheduler import Admission
+from .._admission.slots import Slots, Tokens, is_tokens
+from .._base import checks
+from .._base.checks import Seconds
+from .._base.errors import JobCancelled
+from .._base.loops import protected
+from .._run.callers import Callers, Slot
+from .._run.options import Cost, Key, Options, Priority, Weight, options_of
+from .._values.events import Event, Statistics
+from .._values.rates import Rates, bucket_for, rate_list
+from .._values.retry import Retry
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+
+_WRAPPED_BY = "_runpool_limiters"
+
+
+class Decorator(Protocol):
+    def __call__(self, fn: Callable[P, Awaitable[R]], /) -> Callable[P, Coroutine[Any, Any, R]]: ...
+
+
+class BaseLimiter:
+    """The ways to run a job through a `Limiter` or a `RedisLimiter`."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._callers = Callers(admission)
+
+    @overload
+    def __call__(
+        self,
+        fn: Callable[P, Awaitable[R]],
+        /,
+        *,
+        priority: Priority = 0,
+        key: Key = None,
+        weight: Weight = 1,
+        cost: Cost = None,
+        timeout: Seconds | None = None,
+        retry: Retry | None = None,
+    ) -> Callable[P, Coroutine[Any, Any, R]]: ...
+
+    @overload
+    def __call__(
+        self,
+        /,
+        *,
+        priority: Priority = 0,
+        key: Key = None,
+        weight: Weight = 1,
+        cost: Cost = None,
+        timeout: Seconds | None = None,
+        retry: Retry | None = None,
+    ) -> Decorator: ...
+
+    def __call__(
+        self,
+        fn: Any = ...,
+        /,
+        *,
+        priority: Priority = 0,
+        key: Key = None,
+        weight: Weight = 1,
+        cost: Cost = None,
+        timeout: Seconds | None = None,
+        retry: Retry | None = None,
+    ) -> Any:
+        """Wrap ``fn`` so that each call is a job: ``limit(fn)``, ``@limit``, ``@limit(key=...)``.
+
+        The wrapper keeps the name, docstring and signature, and works on methods. The
+        options are those of `run`.
+        """
+        options = Options(priority, key, weight, cost, timeout, retry)
+
+        def wrap(fn: Any) -> Any:
+            checks.function(fn)
+            refuse_wrapped(fn, self)
+
+            @functools.wraps(fn)
+            async def limited(*args: Any, **kwargs: Any) -> Any:
+                return await self._callers.run(options, fn, args, kwargs)
+
+            setattr(limited, _WRAPPED_BY, (*_limiters_of(fn), self))
+            return limited
+
+        return wrap if fn is ... else wrap(fn)
+
+    async def run(
+        self,
+        fn: Callable[[*Args], Awaitable[R]],
+        /,
+        *args: *Args,
+        priority: Priority = 0,
+        key: Key = None,
+        weight: Weight = 1,
+        cost: Cost = None,
+        timeout: Seconds | None = None,
+        retry: Retry | None = None,
+    ) -> R:
+        """Wait until the limits allow it, then return ``await fn(*args)``.
+
+        ``priority``, ``key``, ``weight`` and ``cost`` are each a value, or a function of
+        the job's arguments.
+
+        Args:
+            priority: Higher starts first.
+            key: Which per-key limit applies. None is exempt from them.
+            weight: How many slots the job takes.
+            cost: Such as ``{"tokens": 900}``, for rates that have a ``unit``.
+            timeout: Seconds for each attempt, counted from its start.
+            retry: A `Retry`.
+
+        Raises:
+            JobCancelled: ``clear_queue()`` was called while it waited.
+            Deadlock: Every slot is held by a task that waits for this limiter.
+        """
+        checks.function(fn)
+        refuse_wrapped(fn, self)
+        options = options_of(priority, key, weight, cost, timeout, retry)
+        return await self._callers.run(options, fn, args, None)  # type: ignore[no-any-return]
+
+    def slot(
+        self,
+        priority: float = 0,
+        key: Hashable = None,
+        weight: int = 1,
+        cost: Mapping[str, float] | None = None,
+        wait: bool = True,
+    ) -> Slot:
+        """Hold a slot for a block: ``async with limit.slot(key=host) as job``.
+
+        The options are those of `run`, as values. With ``wait=False``, entering raises
+        ``anyio.WouldBlock`` where it would have to wait.
+        """
+        options = options_of(priority, key, weight, cost, None, None)
+        return Slot(self._callers, options, checks.flag("wait", wait))
+
+    def __aenter__(self) -> Coroutine[Any, Any, None]:
+        return self._callers.enter(sys._getframe(1).f_code)
+
+    @protected
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        job = self._callers.entered()
+        if job.guard is None:
+            job.leave(error)
+        else:
+            await job.leave_guarded(error)
+
+    @property
+    def active_count(self) -> int:
+        """How many jobs hold a slot, in this process."""
+        return self._admission.active
+
+    @property
+    def pending_count(self) -> int:
+        """How many jobs wait for a slot, in this process, those backing off included."""
+        return self._admission.pending
+
+    def clear_queue(self) -> int:
+        """Make each waiter in this process, a waiting map too, raise `JobCancelled`.
+
+        Running jobs go on. Returns how many jobs were waiting.
+        """
+        admission = self._admission
+        admission.bind()
+        for share in list(admission.shares):
+            share.clearing()
+        waiting = [ticket for share in admission.shares for ticket in admission.waiting(share)]
+        admission.drop({each: JobCancelled("the limiter's queue was cleared") for each in waiting})
+        return len(waiting)
+
+    def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """Call ``callback`` with each `Event` in this process, until the result is called.
+
+        An error in the callback is logged, and harms no job.
+        """
+        return self._admission.subscribe(self._admission, callback)
+
+
+def _limiters_of(fn: object) -> tuple[BaseLimiter, ...]:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    found = getattr(fn, _WRAPPED_BY, ())
+    return found if isinstance(found, tuple) else ()
+
+
+def refuse_wrapped(fn: object, limiter: BaseLimiter) -> None:
+    if limiter in _limiters_of(fn):
+        raise ValueError(
+            "fn is already wrapped by this limiter, so each job would need two of its slots: "
+            "pass the plain function, or leave the limiter out here"
+        )
+
+
+class Limiter(BaseLimiter):
+    """Limits how many jobs run at once, and how often they start.
+
+    ::
+
+        limit = Limiter(5, rate=Rate(100, per=60))
+        get = limit(client.get)
+
+    It has no background task, so it can be made at import time and used by one event loop
+    after another.
+
+    Args:
+        concurrency: The most slots in use at once, or an anyio or trio ``CapacityLimiter``
+            whose tokens it is to share.
+        rate: A `Rate`, a `Bucket` or a list of them.
+        per_key: The most jobs at once for each key.
+        per_key_rate: Like ``rate``, for each key.
+    """
+
+    def __init__(
+        self,
+        concurrency: float | Tokens = math.inf,
+        *,
+        rate: Rates = None,
+        per_key: float | None = None,
+        per_key_rate: Rates = None,
+    ) -> None:
+        tokens: Any = concurrency if is_tokens(concurrency) else None
+        cap = checks.cap("concurrency", concurrency) if tokens is None else math.inf
+        super().__init__(
+            Admission(
+                Slots(cap, tokens),
+                rate_list("rate", rate),
+                math.inf if per_key is None else checks.cap("per_key", per_key),
+                rate_list("per_key_rate", per_key_rate),
+            )
+        )
+        self._rate = rate
+
+    def __repr__(self) -> str:
+        rate = f", rate={self.rate!r}" if self.rate else ""
+        return (
+            f"<Limiter(concurrency={self.concurrency}{rate}): "
+            f"{self.active_count} active, {self.pending_count} pending>"
+        )
+
+    @property
+    def concurrency(self) -> float:
+        """The cap. Raising it starts waiters at once; lowering it lets running jobs finish."""
+        return self._admission.cap
+
+    @concurrency.setter
+    def concurrency(self, value: float) -> None:
+        cap = checks.cap("concurrency", value)
+        self._admission.bind()
+        self._admission.resize(cap)
+
+    @property
+    def rate(self) -> Rates:
+        """The rates. Setting them reschedules the waiters, and past use still counts."""
+        return list(self._admission.rates) if isinstance(self._rate, list) else self._rate
+
+    @rate.setter
+    def rate(self, value: Rates) -> None:
+        rates = rate_list("rate", value)
+        self._admission.bind()
+        self._rate = value
+        self._admission.set_rates(rates)
+
+    def pause(self, seconds: Seconds | None = None) -> None:
+        """Start nothing for ``seconds``, or until `resume`. Running jobs go on."""
+        self._admission.bind()
+        self._admission.pause(pause_length(seconds))
+
+    def resume(self) -> None:
+        """End a pause, that of a `RetryAfter` without a key included."""
+        self._admission.bind()
+        self._admission.resume()
+
+    def refill(self, amount: float, *, unit: str | None = None) -> None:
+        """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""
+        bucket = bucket_for(self._admission.rates, unit)
+        amount = checks.amount("amount", amount, zero=True)
+        self._admission.bind()
+        self._admission.refill(bucket, amount)
+
+    def statistics(self) -> Statistics:
+        """A frozen snapshot of its counts and state. Any thread may ask for one."""
+        admission = self._admission
+        if admission.loop.is_current():
+            admission.keys.expiry.fire(admission.clock.now())
+        return admission.statistics(admission)
+
+
+def pause_length(seconds: Seconds | None) -> float:
+    if seconds is None:
+        return math.inf
+    return checks.seconds("seconds", seconds, zero=True, endless=True)

@@ -1,0 +1,1 @@
+"""The ground floor: errors, argument checks, and what differs between the event loops."""

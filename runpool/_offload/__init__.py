@@ -1,0 +1,1 @@
+"""Blocking functions as job functions."""

@@ -1,0 +1,1 @@
+"""Running what has been admitted. Begin with `attempt`, then `callers` or `batch`."""

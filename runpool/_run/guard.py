@@ -1,0 +1,301 @@
+"""Cancelling a job the way its backend expects.
+
+Code written for trio knows that every await in a cancelled scope raises, and shields its
+clean-up. There a guard is one cancel scope.
+
+Code written for asyncio expects one `CancelledError`, and then awaits its roll-back, unlock or
+close. Neither tool at hand does that well. An anyio scope cancels every await, which cuts the
+clean-up short. `task.cancel()` cancels once, but breaks through anyio's shields, and that leaves
+httpx connections stuck. So on asyncio a guard is two scopes around the job:
+
+    outer     is cancelled when the job is
+      screen  is a shield whenever the job is not to feel that
+
+With the screen up, nothing but our own `task.cancel()` reaches the job. Lowering it for an
+instant and asking anyio whether the task is now cancelled tells us if the job is inside a shield
+of its own. Lowering it for good hands a job that will not end back to anyio.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from abc import ABC, abstractmethod
+from enum import Enum, auto
+from gc import get_referents
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from .._base.loops import Loop, overdue, protected
+from .._values.events import logger
+
+GRACE = 10  # seconds that a cancelled job has for its clean-up, on asyncio
+
+
+class Guard(ABC):
+    """Surrounds the jobs that one task runs, until one of them is cancelled through it.
+
+    Leaving it neither swallows nor changes an exception. Whoever catches a cancellation asks
+    `cancelled_from_outside` afterwards to learn whose it was.
+    """
+
+    __slots__ = ("awaited", "stepped", "watching")
+
+    def __init__(self) -> None:
+        # Whoever steps the job sets `stepped` to it, and `awaited` to what it waits for. While
+        # `watching` is true, it also calls `before_wait` each time that the job is about to wait.
+        self.stepped: object = None
+        self.awaited: object = None
+        self.watching = False
+
+    @abstractmethod
+    async def __aenter__(self) -> Guard: ...
+
+    @abstractmethod
+    async def __aexit__(self, *_: object) -> None: ...
+
+    @abstractmethod
+    def cancel(self, within: float = math.inf) -> None:
+        """Cancel the job. Its clean-up is cut short `within` seconds from now at the latest."""
+
+    @abstractmethod
+    def set_deadline(self, when: float) -> None:
+        """Cancel the job at this reading of `Loop.time`. `math.inf` takes that back."""
+
+    @property
+    @abstractmethod
+    def used(self) -> bool:
+        """Whether it has been told to cancel, or has passed its deadline."""
+
+    @property
+    @abstractmethod
+    def timed_out(self) -> bool: ...
+
+    def cancelled_from_outside(self) -> bool:
+        """Once the guard is left: whether something else is cancelling its task."""
+        return overdue()
+
+    def before_wait(self) -> None: ...
+
+
+def new_guard(loop: Loop) -> Guard:
+    return _AsyncioGuard(loop) if loop.name == "asyncio" else _TrioGuard()
+
+
+class _TrioGuard(Guard):
+    __slots__ = ("_cancelled", "_scope")
+
+    def __init__(self) -> None:
+        import trio
+
+        super().__init__()
+        self._scope = trio.CancelScope()
+        self._cancelled = False
+
+    @protected
+    async def __aenter__(self) -> Guard:
+        self._scope.__enter__()
+        return self
+
+    @protected
+    async def __aexit__(self, *_: object) -> None:
+        self._scope.__exit__(None, None, None)
+
+    def cancel(self, within: float = math.inf) -> None:
+        self._cancelled = True
+        self._scope.cancel()
+
+    def set_deadline(self, when: float) -> None:
+        self._scope.deadline = when
+
+    @property
+    def used(self) -> bool:
+        return self._scope.cancel_called
+
+    @property
+    def timed_out(self) -> bool:
+        return self._scope.cancel_called and not self._cancelled
+
+
+class _Phase(Enum):
+    UNUSED = auto()  # screen down, and `outer` is not cancelled
+    AIMING = auto()  # screen up; `_aim` is about to look at the job
+    SHIELDED = auto()  # the job is in a shield. Screen down, so `check_cancelled` sees `outer`
+    GIVING_WAY = auto()  # screen up; the job is cleaning up after some other cancellation
+    CLEANING_UP = auto()  # screen up; the job has had its one cancellation
+    OVER = auto()  # screen down for good, or the guard has been left
+
+
+class _AsyncioGuard(Guard):
+    __slots__ = (
+        "_deadline",
+        "_grace_ends",
+        "_grace_timer",
+        "_last_moment",
+        "_loop",
+        "_outer",
+        "_phase",
+        "_requests",
+        "_screen",
+        "_sent",
+        "_task",
+        "_task_info",
+        "_timed_out",
+        "_timer",
+        "_timer_at",
+        "_used",
+    )
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__()
+        self._loop = loop
+        self._phase = _Phase.UNUSED
+        self._used = self._timed_out = self._sent = False
+        self._deadline = self._timer_at = self._grace_ends = self._last_moment = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+        self._grace_timer: asyncio.TimerHandle | None = None
+
+    async def __aenter__(self) -> Guard:
+        self._task: asyncio.Task[Any] = asyncio.current_task()  # type: ignore[assignment]
+        self._task_info = anyio.get_current_task()
+        self._requests = self._task.cancelling()
+        self._outer = await anyio.create_task_group().__aenter__()  # a group, to hold `_aim`
+        self._screen = anyio.CancelScope().__enter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._enter(_Phase.OVER, screen=self._screen.shield)
+        for timer in (self._timer, self._grace_timer):
+            if timer is not None:
+                timer.cancel()
+        self.stepped = self.awaited = None
+        if self._sent:
+            self._task.uncancel()
+        self._outer.cancel_scope.shield = True  # so that leaving raises no anyio cancellation
+        self._screen.__exit__(None, None, None)
+        await self._outer.__aexit__(None, None, None)
+
+    @property
+    def used(self) -> bool:
+        return self._used
+
+    @property
+    def timed_out(self) -> bool:
+        return self._timed_out
+
+    def cancelled_from_outside(self) -> bool:
+        return self._task.cancelling() > self._requests or overdue()
+
+    # The deadline. One timer serves job after job: it is left to ring early, and then set again.
+
+    def set_deadline(self, when: float) -> None:
+        self._deadline = when
+        if when < self._timer_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_at = when
+            self._timer = self._task.get_loop().call_at(self._loop.deadline(when), self._ring)
+
+    def _ring(self) -> None:
+        rang_for, self._timer_at = self._timer_at, math.inf
+        if self._deadline > rang_for:
+            self.set_deadline(self._deadline)
+        elif not self._used:
+            self._timed_out = True
+            self.cancel()
+
+    # Cancelling
+
+    def cancel(self, within: float = math.inf) -> None:
+        if self._phase is _Phase.OVER:
+            return
+        self._last_moment = min(self._last_moment, self._task.get_loop().time() + within)
+        self._end_grace_at(min(self._grace_ends, self._last_moment))
+        if not self._used:
+            self._used = True
+            self._start_aiming()
+
+    def _enter(self, phase: _Phase, *, screen: bool) -> None:
+        self._phase, self._screen.shield = phase, screen
+        self.watching = phase in (_Phase.SHIELDED, _Phase.GIVING_WAY)
+        doomed = self._loop.doomed
+        (doomed.add if phase is _Phase.AIMING else doomed.discard)(self._task)
+
+    def _start_aiming(self) -> None:
+        def start() -> None:
+            if self._phase is _Phase.AIMING:
+                self._outer.start_soon(self._aim, name="runpool cancel")
+
+        self._enter(_Phase.AIMING, screen=True)
+        self._loop.from_task(start)
+
+    async def _aim(self) -> None:
+        """Cancel the job as soon as that is safe, unless it is in a shield.
+
+        This needs a task inside `outer`. While there is one, anyio has its next round of
+        cancelling scheduled, and lowering the screen does not start another on the spot. That
+        would also hit the children of the job's own task groups, which its clean-up may need.
+        """
+        with anyio.CancelScope():  # leaving a scope has anyio schedule that round, if it had not
+            self._outer.cancel_scope.cancel()
+        while self._phase is _Phase.AIMING:
+            self._screen.shield = False
+            if not self._task_info.has_pending_cancellation():
+                self._enter(_Phase.SHIELDED, screen=False)
+            elif not self._try_to_cancel():
+                await anyio.lowlevel.cancel_shielded_checkpoint()
+
+    def _try_to_cancel(self) -> bool:
+        """Raise the screen and cancel a job that is in no shield, unless it is about to wake."""
+        self._screen.shield = True
+        # It would lose what it has just received, or take our cancellation for another's.
+        has_reply = asyncio.isfuture(self.awaited) and self.awaited.done()
+        if has_reply or self._task_info.has_pending_cancellation():
+            return False
+        # It may have had its cancellation already: from `check_cancelled` in its thread, or from a
+        # shutdown that cancels every task. A second one would cut the clean-up short.
+        if _handles_cancellation(self.stepped):
+            self._enter(_Phase.GIVING_WAY, screen=True)
+        else:
+            self._enter(_Phase.CLEANING_UP, screen=True)
+            self._sent = self._task.cancel()
+        self._start_grace()
+        return True
+
+    def before_wait(self) -> None:
+        if self._phase is _Phase.SHIELDED:
+            if self._task_info.has_pending_cancellation() and not self._try_to_cancel():
+                self._start_aiming()
+        elif self._phase is _Phase.GIVING_WAY and not _handles_cancellation(self.stepped):
+            self._start_aiming()  # that was a timeout of its own, and it is carrying on
+
+    def _start_grace(self) -> None:
+        self._end_grace_at(min(self._task.get_loop().time() + GRACE, self._last_moment))
+
+    def _end_grace_at(self, when: float) -> None:
+        if when != self._grace_ends:
+            if self._grace_timer is not None:
+                self._grace_timer.cancel()
+            self._grace_ends = when
+            self._grace_timer = self._task.get_loop().call_at(when, self._give_up)
+
+    def _give_up(self) -> None:
+        logger.warning(
+            "a cancelled job in task %r has used up the time for its clean-up: "
+            "from now on, each of its awaits raises unless it is shielded",
+            self._task.get_name(),
+        )
+        self._outer.cancel_scope.cancel()
+        self._enter(_Phase.OVER, screen=False)
+
+
+def _handles_cancellation(link: object) -> bool:
+    """Whether a suspended coroutine, or one that it awaits, is dealing with a `CancelledError`."""
+    while link is not None:
+        # Nothing but the garbage collector will tell what a suspended frame is handling.
+        if any(isinstance(each, asyncio.CancelledError) for each in get_referents(link)):
+            return True
+        link = getattr(link, "cr_await", None) or getattr(link, "gi_yieldfrom", None)
+    return False

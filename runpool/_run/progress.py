@@ -1,0 +1,92 @@
+"""The progress bar. It reads a batch's counts on a timer, so jobs pay nothing for it.
+
+A batch's results matter more than its display, so any error in drawing is dropped.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+import anyio
+
+from .batch import Batch
+
+_REDRAW = 0.1
+_LOG_LINE = 60.0  # seconds between lines where the bar cannot be redrawn
+_UNIT = "job"
+
+
+class Bar:
+    def __init__(self, batch: Batch, label: str | None) -> None:
+        try:
+            from tqdm import tqdm
+        except ImportError:
+            raise ImportError(
+                "progress needs tqdm: install runpool's 'progress' extra, or 'pip install tqdm'"
+            ) from None
+
+        class Quiet(tqdm):  # type: ignore[type-arg]
+            monitor_interval = 0  # no monitor thread
+
+            # Caught in here, since tqdm would keep its global lock if this raised.
+            def display(self, *args: Any, **kwargs: Any) -> None:
+                with suppress(Exception):
+                    super().display(*args, **kwargs)
+
+            def close(self) -> None:  # the garbage collector calls it too
+                with suppress(Exception):
+                    super().close()
+
+        self._tqdm, self._batch, self._label = Quiet, batch, label
+        self._total: int | None = None
+        with suppress(Exception):  # a Django QuerySet, for one, refuses on an event loop
+            self._total = len(batch.items)  # type: ignore[arg-type]
+        self._bar: Any = None
+        self._began = time.monotonic()
+        disabled = os.environ.get("TQDM_DISABLE", "").lower() not in ("", "0", "false")
+        self._silent = disabled or sys.stderr is None
+
+    async def run(self) -> None:
+        self._began = time.monotonic()
+        if self._silent:
+            return
+        with suppress(Exception):
+            # A notebook's stderr is no terminal, but it can redraw a line.
+            if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
+                self._bar = self._tqdm(
+                    desc=self._label, total=self._total, unit=_UNIT, dynamic_ncols=True, smoothing=0
+                )
+            while True:
+                await anyio.sleep(_LOG_LINE if self._bar is None else _REDRAW)
+                self._draw()
+
+    def close(self) -> None:
+        if not self._silent:
+            with suppress(Exception):
+                self._draw()
+        if self._bar is not None:
+            self._bar.close()
+
+    def _draw(self) -> None:
+        batch = self._batch
+        done = batch.succeeded + batch.failed
+        named = {"failed": batch.failed, "running": batch.active, "retrying": len(batch.delayed)}
+        counts = ", ".join(f"{name}={n}" for name, n in named.items() if n)  # room for the bar
+        if self._bar is not None:
+            self._bar.n = done
+            self._bar.set_postfix_str(counts)
+        else:
+            line = self._tqdm.format_meter(
+                done,
+                self._total or 0,
+                time.monotonic() - self._began,
+                prefix=self._label or "",
+                ascii=True,
+                unit=_UNIT,
+                postfix=counts,
+            )
+            print(line, file=sys.stderr, flush=True)

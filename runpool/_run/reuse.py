@@ -1,0 +1,56 @@
+"""Whether a worker's task can run another job without either job being able to tell.
+
+A task for each job would cost several times what a plain map spends in all. But libraries keep
+state by task: SQLAlchemy's scoped sessions, the owner of a lock, a callback for when it ends. To
+do so they must refer to the task, or put something on it, and both can be counted. So a worker
+goes on only while those counts are what they were when it began.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import weakref
+from collections.abc import Callable
+from gc import get_referents
+from itertools import count
+from typing import Any
+
+from .._base.loops import Loop
+
+_EAGER = getattr(asyncio, "eager_task_factory", None)
+
+
+def needs_a_task_each(loop: Loop) -> bool:
+    """Whether every job must have a new task, made in the context of whoever submitted it.
+
+    A task factory, such as Sentry's, sets things up for each task that we cannot see.
+    """
+    if not hasattr(sys, "getrefcount"):
+        return True
+    return loop.name == "asyncio" and asyncio.get_running_loop().get_task_factory() not in (
+        None,
+        _EAGER,
+    )
+
+
+def footprint(task: Any) -> Callable[[], int]:
+    """A function whose answer changes when someone keeps state by `task`, or cancels it."""
+    if not hasattr(sys, "getrefcount"):
+        return count().__next__
+    references, weak_references = sys.getrefcount, weakref.getweakrefcount
+    # The count of its name falls if it is renamed. The shift keeps that from hiding a rise.
+    if not asyncio.isfuture(task):  # trio's tasks take no attributes and no callbacks
+        name = task.name
+        return lambda: references(task) + weak_references(task) + (references(name) << 16)
+    # All plain weak references to an object are one object, so its own count must be watched.
+    shared = weakref.ref(task)
+    name, cancelling = task.get_name(), task.cancelling  # type: ignore[attr-defined]
+    return lambda: (
+        references(task)
+        + weak_references(task)
+        + references(shared)
+        + len(get_referents(task))  # grows with an attribute or a done callback
+        + cancelling()
+        + (references(name) << 16)
+    )

@@ -1,0 +1,1 @@
+"""What users hand in and get back. Plain data, with no event loop in sight."""

@@ -1,0 +1,118 @@
+"""`Retry`: which failures get another attempt, and when."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from .._base import checks
+from .._base.checks import Seconds
+from .._base.errors import Aborted, Deadlock, JobCancelled, NotAwaitable, RetryAfter
+from .._base.raising import leaves
+
+LONGEST_PAUSE = 3600.0
+
+On: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
+Backoff: TypeAlias = Callable[[int, Exception], Seconds]
+
+# Not the module's generator: jitter must neither follow nor disturb the program's seed.
+_random = random.SystemRandom()
+
+
+@dataclass(frozen=True, init=False)
+class Retry:
+    """Run a failed job again. It gives up its slot meanwhile and passes the limits anew.
+
+    Args:
+        attempts: The most attempts, the first included.
+        on: What to retry: an exception type, a tuple of them or a predicate.
+            ``RetryAfter`` is always retried; ``JobCancelled``, ``Aborted`` and
+            ``Deadlock`` never are. An ``ExceptionGroup``, as from a job's own task
+            group, also matches if all the errors in it do.
+        backoff: The first delay in seconds, doubled each time, or a function
+            ``(attempt, error) -> seconds``, whose answer is used as it is.
+        max_backoff: Where the doubling stops, in seconds.
+        jitter: Wait a random 50% to 100% of each doubled delay.
+    """
+
+    attempts: int
+    on: On
+    backoff: float | Backoff
+    max_backoff: float
+    jitter: bool
+
+    def __init__(
+        self,
+        attempts: int = 3,
+        *,
+        on: On = Exception,
+        backoff: Seconds | Backoff = 0.1,
+        max_backoff: Seconds = 30,
+        jitter: bool = True,
+    ) -> None:
+        if callable(backoff):
+            checks.callback("backoff", backoff)
+        else:
+            backoff = checks.seconds("backoff", backoff, zero=True)
+        vars(self).update(
+            attempts=checks.count("attempts", attempts),
+            on=_check_on(on),
+            backoff=backoff,
+            max_backoff=checks.seconds("max_backoff", max_backoff, zero=True, endless=True),
+            jitter=checks.flag("jitter", jitter),
+        )
+
+
+def _check_on(on: Any) -> Any:
+    if callable(on) and not isinstance(on, type):
+        checks.callback("on", on)
+        return on
+    kinds = tuple(on) if isinstance(on, tuple | list | set) else (on,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise TypeError(
+            f"on must be an exception type, a tuple of them or a predicate, got {checks.show(on)}"
+        )
+    return on if isinstance(on, type) else kinds
+
+
+def check_retry(retry: object) -> Retry | None:
+    if retry is None or isinstance(retry, Retry):
+        return retry
+    raise TypeError(f"retry must be a Retry, such as Retry(attempts=3), got {checks.show(retry)}")
+
+
+def retry_afters(error: BaseException | None) -> list[RetryAfter]:
+    """The requests to pause that `error` consists of. Empty if it holds anything else."""
+    inside = [] if error is None else leaves(error)
+    asked = [leaf for leaf in inside if isinstance(leaf, RetryAfter)]
+    return asked if len(asked) == len(inside) else []
+
+
+def _matches(on: On, error: Exception) -> bool:
+    if isinstance(error, RetryAfter):
+        return True
+    if isinstance(error, on) if isinstance(on, type | tuple) else checks.call("on", on, error):
+        return True
+    return isinstance(error, ExceptionGroup) and all(_matches(on, e) for e in error.exceptions)
+
+
+def delay_after(retry: Retry, attempt: int, error: Exception) -> float | None:
+    """Seconds until the next attempt, or None if there is to be none."""
+    if attempt >= retry.attempts:
+        return None
+    inside = leaves(error)
+    if any(isinstance(leaf, JobCancelled | Aborted | Deadlock | NotAwaitable) for leaf in inside):
+        return None
+    asked = max((leaf.seconds for leaf in inside if isinstance(leaf, RetryAfter)), default=0.0)
+    if asked > LONGEST_PAUSE or not _matches(retry.on, error):
+        return None
+    return asked if retry_afters(error) else max(asked, _backoff(retry, attempt, error))
+
+
+def _backoff(retry: Retry, attempt: int, error: Exception) -> float:
+    if callable(retry.backoff):
+        return checks.seconds("backoff's result", retry.backoff(attempt, error), zero=True)
+    delay = min(retry.backoff * 2.0 ** min(attempt - 1, 64), retry.max_backoff)
+    return delay * _random.uniform(0.5, 1) if retry.jitter else delay
