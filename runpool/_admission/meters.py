@@ -263,6 +263,13 @@ class Meters:
             if change := meter.amount(cost) - meter.amount(use.cost):
                 meter.correct(use, change, now)
 
+    def refill(self, position: int, amount: float, now: float) -> None:
+        """Add `amount` to the bucket at `position` among the rates."""
+        bucket = self.each[position]
+        assert isinstance(bucket, BucketMeter)
+        bucket.advance(now)
+        bucket.add(amount, now)
+
     def inherit(self, old: Meters, running: Iterable[Charge], now: float) -> None:
         """Count all the use that `old` remembers, and that of the running jobs."""
         uses = dict.fromkeys(running)
