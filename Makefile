@@ -26,7 +26,7 @@ lint: $(VENV)-lint/ready
 	$(VENV)-lint/bin/ruff check .
 	$(VENV)-lint/bin/ruff format --check .
 	$(VENV)-lint/bin/mypy
-	$(VENV)-lint/bin/mypy tests/typed_usage.py
+	$(VENV)-lint/bin/mypy tests/project/typed_usage.py
 	$(VENV)-lint/bin/pyright --pythonpath $(VENV)-lint/bin/python
 
 # make bench ONLY="core redis"

@@ -12,7 +12,7 @@ import anyio
 import trio
 
 ROOT = Path(__file__).parent.parent
-sys.path += [str(ROOT / "examples"), str(ROOT / "tests")]  # for their loopback servers
+sys.path += [str(ROOT / "examples"), str(ROOT / "tests" / "support")]  # for their servers
 
 ITEMS = 50_000
 AT_ONCE = 100

@@ -13,7 +13,7 @@ INSTALL_HINT = (
     "The Redis tests were skipped: there is no redis-server. Install one with "
     "'apt-get install redis-server' or 'brew install redis', and run them again."
 )
-TOOLS = Path(__file__).parent.parent / ".tools" / "redis" / "bin"
+TOOLS = Path(__file__).parents[2] / ".tools" / "redis" / "bin"
 
 
 def redis_binary(name="redis-server"):

@@ -12,7 +12,7 @@ FACES = [backend + way for backend in ("trio", "asyncio") for way in ("", "-stre
 @pytest.mark.parametrize("face", [*FACES, "sync"])
 @pytest.mark.parametrize("work", ["waits", "blocks", "races"])
 def test_ctrl_c(face, work):
-    script = Path(__file__).with_name("interrupted.py")
+    script = Path(__file__).parents[1] / "support" / "interrupted.py"
     with subprocess.Popen(
         [sys.executable, "-X", "dev", "-W", "error", script, face, work],
         stdout=subprocess.PIPE,

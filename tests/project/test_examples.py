@@ -7,7 +7,7 @@ import httpx
 
 import runpool
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def output(name, *args):

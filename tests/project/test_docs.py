@@ -15,7 +15,7 @@ import pytest
 import runpool
 from runpool.redis import RedisLimiter
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
