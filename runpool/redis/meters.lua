@@ -1,4 +1,4 @@
--- The arithmetic of rates: the twin of _meters.py, except that a grant counts as the start.
+-- The arithmetic of rates, as in _admission/meters.py, except that a grant counts as the start.
 -- Each meter is a hash of its own, which expires once it is as good as new.
 
 local CATCH_UP = 0.02
