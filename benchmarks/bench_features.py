@@ -1,7 +1,5 @@
-"""Streams, timeouts with retry, a contended block and the queue, each beside its fastest peer."""
+"""Streams, timeouts with retry, and the queue, each beside its fastest peer."""
 
-import asyncio
-import itertools
 from functools import partial
 
 import aiojobs
@@ -10,7 +8,7 @@ import aiostream
 import anyio
 import stamina
 from bench_core import with_aiometer, with_streamable
-from harness import AT_ONCE, race, table, worker_loop
+from harness import AT_ONCE, race, table
 
 import runpool
 
@@ -46,16 +44,6 @@ async def stamina_retry(job, items):
     return await with_aiometer(guarded, items)
 
 
-async def contended(make_limiter, job, items):
-    limiter = make_limiter(AT_ONCE // 10)
-
-    async def limited(item):
-        async with limiter:
-            return await job(item)
-
-    return await worker_loop(limited, items)
-
-
 async def our_queue(job, items):
     async with runpool.Queue(AT_ONCE) as queue:
         for item in items:
@@ -66,26 +54,6 @@ async def aiojobs_queue(job, items, **options):
     async with aiojobs.Scheduler(limit=AT_ONCE, **options) as scheduler:
         for item in items:
             await scheduler.spawn(job(item))
-
-
-async def priority_queue(job, items):
-    queue, order = asyncio.PriorityQueue(), itertools.count()
-
-    async def worker():
-        while True:
-            _, _, item, future = await queue.get()
-            try:
-                future.set_result(await job(item))
-            except Exception as error:
-                future.set_exception(error)
-            queue.task_done()
-
-    workers = [asyncio.create_task(worker()) for _ in range(AT_ONCE)]
-    for item in items:
-        queue.put_nowait((0, next(order), item, asyncio.Future()))
-    await queue.join()
-    for each in workers:
-        each.cancel()
 
 
 RACES = [
@@ -103,19 +71,12 @@ RACES = [
         {"aiometer + stamina + fail_after": stamina_retry},
     ),
     (
-        "`async with limit`, 100 tasks for 10 slots",
-        ["asyncio", "trio"],
-        partial(contended, runpool.Limiter),
-        {"anyio.CapacityLimiter": partial(contended, anyio.CapacityLimiter)},
-    ),
-    (
         "queue",
         ["asyncio"],
         our_queue,
         {
             "aiojobs": aiojobs_queue,
             "aiojobs with no bound on waiting jobs": partial(aiojobs_queue, pending_limit=0),
-            "PriorityQueue with workers and futures": priority_queue,
         },
     ),
 ]

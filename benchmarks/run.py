@@ -10,7 +10,18 @@ from pathlib import Path
 
 from harness import ROOT
 
-SECTIONS = ["core", "features", "rates", "scale", "blocking", "redis"]
+SECTIONS = [
+    "core",
+    "options",
+    "workers",
+    "features",
+    "rates",
+    "scale",
+    "growth",
+    "history",
+    "blocking",
+    "redis",
+]
 PACKAGES = (
     "anyio trio coredis httpx streamable aiometer aiostream aioitertools asyncio-pool aiolimiter "
     "aiojobs stamina redis-rate-limiters"
