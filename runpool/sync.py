@@ -24,12 +24,14 @@ import anyio
 from outcome import Error, Value
 
 from ._api import maps
-from ._api.limiter import Limiter, refuse_wrapped
+from ._api.limiter import Limiter, scheduler_of
 from ._base import checks
 from ._base.checks import Seconds
 from ._base.raising import add_notes, reraise
 from ._offload.threads import in_thread
-from ._run.batch import Items, Settled
+from ._run.inputs import Items
+from ._run.job import check_job_function
+from ._values.events import Settled
 from ._values.retry import Retry
 
 __all__ = ["for_each", "map_concurrent", "map_settled"]
@@ -143,8 +145,8 @@ def _job_function(fn: Any) -> Any:
 
 
 def _run(call: Callable[..., Awaitable[Any]], /, fn: Any, **options: Any) -> Any:
-    if options["limiter"] is not None:
-        refuse_wrapped(fn, options["limiter"])
+    if callable(fn) and (scheduler := scheduler_of(options["limiter"])) is not None:
+        check_job_function(fn, scheduler)
     stop: Future[None] = Future()
     ended: Future[Value[Any] | Error] = Future()
 

@@ -1,79 +1,105 @@
-"""Timers without a background task: one of the tasks that wait anyway watches the clock."""
+"""Keeping time without a background task.
+
+Something must wake the scheduler when a rate opens or a back-off ends. The usual answer is a timer
+task, but a task needs a task group to live in, and a `Limiter` has none: it can be made at import
+time, is never closed, and may serve one event loop after another.
+
+Time matters only while a job is waiting, though, and a waiting job has a parked task: a direct
+caller's own, or one that its map or queue can start. So one of those is asked to be the *clock
+watcher*, and parks with a deadline. When it wakes, for any reason, it has the scheduler look again,
+and the scheduler picks a new watcher if it still needs one.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import count
+from typing import Protocol, TypeAlias
 
 import anyio
 
 from .._base.line import Entry, Line
-from .._base.loops import Clock
-from .ticket import Share, Sleeper
+from .._base.loops import Clock, Waker
+from .ticket import Submitter
 
-Borrow = Callable[[], Awaitable[None]]
+Borrow: TypeAlias = Callable[[], Awaitable[None]]
 
 
-class Timers(Line[Callable[[float], None]]):
-    """Callbacks by due time. Each is told how late it is."""
+class Timers:
+    """Callbacks by due time. They wake nobody: whoever owns them calls `fire`."""
 
-    __slots__ = ("_seq",)
+    __slots__ = ("_line", "_seq", "next_at")
 
     def __init__(self) -> None:
-        super().__init__()
+        self._line: Line[Callable[[], None]] = Line()
         self._seq = count()
+        self.next_at = math.inf
 
-    def at(self, when: float, callback: Callable[[float], None]) -> Entry:
-        return self.push(when, next(self._seq), callback)
+    def at(self, when: float, callback: Callable[[], None]) -> Entry:
+        self.next_at = min(self.next_at, when)
+        return self._line.push(when, next(self._seq), callback)
+
+    def cancel(self, timer: Entry) -> None:
+        self._line.remove(timer)
+        first = self._line.first()
+        self.next_at = math.inf if first is None else first[0]
 
     def fire(self, now: float) -> None:
-        while (entry := self.first()) is not None and entry[0] <= now:
-            callback = entry[2]
-            self.remove(entry)
-            callback(now - entry[0])
-
-    def next_at(self) -> float:
-        entry = self.first()
-        return math.inf if entry is None else float(entry[0])
+        while self.next_at <= now and (timer := self._line.first()) is not None:
+            callback = timer[2]
+            self.cancel(timer)
+            callback()
 
 
-class Vigil:
-    """While there is a deadline, or an adopted token to wait for, one sleeper is the keeper."""
+class ClockWatcher(Protocol):
+    """A task that parks through `Scheduler.wait`."""
 
-    __slots__ = ("_borrow", "_clock", "_deadline", "_scope", "keeper")
+    waker: Waker
+
+    @property
+    def still_waiting(self) -> bool:
+        """Whether it will park again if it is woken for nothing."""
+
+
+class Alarm:
+    """Has a watcher exactly while there is a deadline, or a token to borrow, and someone waits."""
+
+    __slots__ = ("_borrow", "_clock", "_deadline", "_scope", "watcher")
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self.keeper: Sleeper | None = None
+        self.watcher: ClockWatcher | None = None
         self._deadline = math.inf
         self._borrow: Borrow | None = None
-        self._scope: anyio.CancelScope | None = None  # while the keeper is parked
+        self._scope: anyio.CancelScope | None = None  # while the watcher is parked in `watch`
 
-    def set(self, deadline: float, borrow: Borrow | None, shares: Iterable[Share]) -> None:
-        keeper, scope = self.keeper, self._scope
+    def set(self, deadline: float, borrow: Borrow | None, submitters: Iterable[Submitter]) -> None:
+        """With `borrow`, the watcher also stands in line at an adopted capacity limiter."""
+        watcher, scope = self.watcher, self._scope
         needed = deadline < math.inf or borrow is not None
-        if keeper is not None and needed and keeper.asleep and borrow == self._borrow:
+        if watcher is not None and needed and watcher.still_waiting and borrow == self._borrow:
             if scope is not None and deadline != self._deadline:
                 scope.deadline = self._clock.deadline(deadline)
             self._deadline = deadline
             return
-        if keeper is not None and scope is not None:
+        if watcher is not None and scope is not None:
             if self._borrow is None:
-                keeper.waker.wake()
+                watcher.waker.wake()
             else:
                 scope.cancel()
         self._deadline, self._borrow, self._scope = deadline, borrow, None
-        self.keeper = next(filter(None, (s.sleeper() for s in shares)), None) if needed else None
-        if self.keeper is not None:
-            self.keeper.waker.wake()
+        offers = (submitter.clock_watcher() for submitter in submitters)
+        self.watcher = next(filter(None, offers), None) if needed else None
+        if self.watcher is not None:
+            self.watcher.waker.wake()  # so that it parks again, this time in `watch`
 
-    async def keep(self, keeper: Sleeper) -> None:
-        """Park the keeper until its waker, the deadline or a token. It must dispatch next."""
+    async def watch(self, watcher: ClockWatcher) -> None:
+        """Park the watcher until it is woken, the deadline passes or it has borrowed a token."""
         with anyio.CancelScope(deadline=self._clock.deadline(self._deadline)) as scope:
             self._scope = scope
             try:
-                await (keeper.waker.wait() if self._borrow is None else self._borrow())
+                await (watcher.waker.wait() if self._borrow is None else self._borrow())
             finally:
                 if self._scope is scope:
                     self._scope = None

@@ -11,7 +11,7 @@ may open a little late, never early, and its memory is bounded.
 
 Nothing here reads a clock or waits. The time is handed in, so all of it can be tested on made-up
 samples. `redis/meters.lua` repeats the arithmetic for the server: change both.
-`tests/test_shared_behaviour.py` holds them to the same answers.
+`tests/redis/test_shared_behaviour.py` holds them to the same answers.
 """
 
 from __future__ import annotations

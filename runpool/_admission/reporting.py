@@ -1,180 +1,240 @@
-"""Who holds and who waits, and all that can be read off that. Only `_admission` changes it."""
+"""What users are told: events, statistics, and when to look at a `wait_until` predicate again.
+
+An event about a job is built at the moment of the change. The others (`empty`, `idle` and the two
+about rates) describe a level, and a level is announced only once the commit has nothing else to
+deliver: a map that replaces a finished job at once has never been idle.
+"""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from .._base import waits as deadlock
-from .._base.loops import Clock, Loop
-from .._values.events import Board, Event, EventKind, Statistics
-from .._values.rates import RateList, check_fit
-from .alarm import Timers
-from .keys import Keys
-from .meters import Meters
-from .slots import Slots
-from .ticket import (
-    GRANTED,
-    RUNNING,
-    Share,
-    Ticket,
-)
+from .._base import checks
+from .._values.events import Event, Statistics, logger
+from .ticket import Counts, Submitter, Ticket
+
+if TYPE_CHECKING:
+    from .scheduler import Scheduler
+
+_LEVELS = {kind: Event(kind) for kind in ("empty", "idle", "rate_limited", "rate_cleared")}
 
 
-class Ledger(Board, ABC):
+class Audience:
+    """Those who listen to one limiter or queue, and the levels that they were last told of."""
+
+    def __init__(self, counts: Counts, touched: dict[Audience, None]) -> None:
+        self.counts = counts
+        self.subscribers: dict[object, Callable[[Event], object]] = {}
+        self.watchers: dict[object, Callable[[Any], object]] = {}  # called after every change
+        self.has_waiting = self.has_work = self.rate_limited = False
+        self.cost_group: _CostGroup | None = None
+        self._touched = touched
+
+    def touch(self) -> None:
+        """Note that its statistics may have changed. No other audience is looked at."""
+        self._touched[self] = None
+
+    def emit(self, event: Event) -> None:
+        for token, callback in list(self.subscribers.items()):
+            try:
+                if token in self.subscribers:  # an earlier one may have unsubscribed it
+                    checks.call("a subscriber", callback, event)
+            except Exception:
+                logger.exception("a subscriber failed on the %r event", event.kind)
+
+
+class _CostGroup:
+    """Audiences whose next tickets cost the same, so that the rates hold back all or none."""
+
+    def __init__(self, name: Hashable, cost: Mapping[str, float] | None) -> None:
+        self.name, self.cost = name, cost
+        self.audiences: dict[Audience, None] = {}
+        self.rate_limited = False
+
+
+class Reporter:
+    """Reads the scheduler, and hands it notices to deliver."""
+
     def __init__(
-        self, slots: Slots | None, rates: RateList, per_key: float, key_rates: RateList
+        self, scheduler: Scheduler, notify: Callable[[tuple[Callable[[Any], object], Any]], None]
     ) -> None:
-        super().__init__()
-        self.slots = slots
-        self.rates = rates
-        self.meters = Meters(rates) if rates else None
-        self.clock = Clock()
-        self.loop: Loop = self.clock.loop
-        self.timers = Timers()
-        self.keys = Keys(per_key, key_rates, self.timers, self._enline)
-        self.paused_until = -math.inf
-        self.shares: dict[Share, None] = {}
-        self.holders: dict[Ticket, None] = {}  # granted or running
-        self.unstarted: dict[Ticket, None] = {}  # granted
-        self.observed: dict[Board, None] = {}  # the boards that have listeners
-        self._due = math.inf  # when the rates were to let the first in line through
-        self._blocked: Ticket | None = None  # the first in line, if too few slots are free for it
+        self.listening: dict[Audience, None] = {}
+        self._scheduler, self._notify = scheduler, notify
+        self._touched: dict[Audience, None] = {}
+        self._watching: dict[Audience, None] = {}  # those that have watchers
+        self._cost_groups: dict[Hashable, _CostGroup] = {}
+        self._paused_and_full = (False, False)  # as the watchers last saw them
 
-    @abstractmethod
-    def _enline(self, ticket: Ticket) -> None:
-        """Put a pending ticket in its share's line."""
+    # Listeners
 
-    @property
-    def cap(self) -> float:
-        return math.inf if self.slots is None else self.slots.cap
+    def subscribe(self, counts: Counts, callback: Callable[[Event], object]) -> Callable[[], None]:
+        checks.callback("callback", callback)
+        audience = self._audience(counts)
+        if not audience.subscribers:
+            audience.has_waiting = counts.pending > 0
+            audience.has_work = counts.pending + counts.active > 0
+            audience.rate_limited = False
+        return self._add(audience, audience.subscribers, callback)
 
-    @property
-    def busy(self) -> bool:
-        return bool(self.active or self.pending or len(self.shares) > 1)
+    def watch(self, counts: Counts, callback: Callable[[Any], object]) -> Callable[[], None]:
+        audience = self._audience(counts)
+        self._watching[audience] = None
+        return self._add(audience, audience.watchers, callback)
 
-    def waiting(self, share: Share) -> list[Ticket]:
-        """The share's pending tickets, in no particular order."""
-        parked = (ticket for gate in share.gates for ticket in gate.lanes[share])
-        return [*share.line, *parked, *share.delayed]
+    def _audience(self, counts: Counts) -> Audience:
+        counts.audience = counts.audience or Audience(counts, self._touched)
+        return counts.audience
 
-    # What can never fit
+    def _add(
+        self, audience: Audience, listeners: dict[object, Any], new: Any
+    ) -> Callable[[], None]:
+        def remove() -> None:
+            listeners.pop(token, None)
+            if not audience.watchers:
+                self._watching.pop(audience, None)
+                if not audience.subscribers and audience.counts.audience is audience:
+                    self.forget(audience.counts)
 
-    def _check_weight(self, ticket: Ticket) -> None:
-        cap = min(self.cap, ticket.share.cap) if ticket.share.weighted else self.cap
-        if self.slots is not None and self.slots.adopted:
-            raise ValueError(
-                f"weight must be 1 on an adopted CapacityLimiter, got {ticket.weight}: "
-                "give the Limiter a number as its concurrency"
-            )
-        if ticket.weight > cap:
-            raise ValueError(
-                f"a weight of {ticket.weight} can never fit a concurrency of {cap}: "
-                "lower the weight or raise the concurrency"
-            )
+        listeners[token := object()] = new
+        self.listening[audience] = None
+        audience.touch()
+        if self._scheduler.loop.is_current():
+            self._scheduler.look_again()
+        return remove
 
-    def _charged(self, ticket: Ticket) -> RateList:
-        return self.rates if ticket.key is None else self.rates + self.keys.rates
+    def forget(self, counts: Counts) -> None:
+        if (audience := counts.audience) is not None:
+            counts.audience = None
+            for audiences in (self.listening, self._watching, self._touched):
+                audiences.pop(audience, None)
+            self._leave_group(audience)
 
-    def unfit(self, ticket: Ticket) -> ValueError | None:
-        """Why a ticket that once passed `check` can no longer be granted, if it cannot."""
-        try:
-            if ticket.weight > 1:
-                self._check_weight(ticket)
-            check_fit(ticket.cost or {}, self._charged(ticket))
-        except ValueError as error:
-            return error
-        return None
+    # What the scheduler calls
 
-    # Deadlock
+    def report(
+        self, ticket: Ticket, kind: Any, now: float, error: BaseException | None = None
+    ) -> None:
+        event = None
+        for audience in (ticket.submitter.audience, self._scheduler.total.audience):
+            if audience is not None:
+                self._touched[audience] = None
+                if kind == "queued" or kind == "retrying":
+                    audience.has_waiting = audience.has_work = True
+                if audience.subscribers:
+                    event = event or _event(ticket, kind, now, error)
+                    self._notify((audience.emit, event))
 
-    def ends(self, ticket: Ticket, search: deadlock.Search) -> bool:
-        """Whether `ticket` can get the slots that it needs, and then finish."""
-        if ticket.state >= GRANTED:
-            return ticket.state != RUNNING or search.finishes(ticket.task)
-        share, gate = ticket.share, ticket.gate
-        # It must also outlast a heavier ticket that is ahead of it, overall or in its share.
-        overall = own = ticket.weight
-        if self._blocked is not None and self._blocked.place < ticket.place:
-            overall = max(overall, self._blocked.weight)
-        if (head := share.line.first()) is not None:
-            own = max(own, head[2].weight)
-        holders = ((t.task, t.weight) for t in reversed(self.holders))
-        if not search.frees(self, self._slots_held() + overall - self.cap, holders):
-            return False
-        if gate is not None:
-            holders = ((t.task, 1) for t in reversed(gate.holders))
-            if not search.frees(gate, len(gate.holders) + 1 - self.keys.cap, holders):
-                return False
-        holders = ((t.task, share.size(t)) for t in reversed(self.holders) if t.share is share)
-        missing = self._room_held(share) + (own if share.weighted else 1) - share.cap
-        return search.frees(share, missing, holders)
+    def refresh(self, now: float) -> float:
+        """After a dispatch: touch those whom it affects. Return when time alone next will."""
+        limits, next_change = self._scheduler.limits, math.inf
+        if (audience := self._scheduler.total.audience) is not None:
+            self._touched[audience] = None
+        if limits.rates or limits.key_rates or self._cost_groups:
+            for audience in self._touched:
+                self._regroup(audience)
+            for group in self._cost_groups.values():
+                opens = limits.rate_opens_at(group.cost, now)
+                if opens > now:
+                    next_change = min(next_change, opens)
+                if group.rate_limited != (opens > now):
+                    group.rate_limited = opens > now
+                    self._touched.update(group.audiences)
+        if self._watching:
+            if paused := limits.paused_until > now:
+                next_change = min(next_change, limits.paused_until)
+            if (seen := (paused, self._is_full())) != self._paused_and_full:
+                self._paused_and_full = seen
+                self._touched.update(self._watching)
+        return next_change
 
-    def fronts(self, share: Share) -> Iterator[Ticket]:
-        """The share's tickets that are next in some line."""
-        if (entry := share.line.first()) is not None:
-            yield entry[2]
-        yield from (self.keys.front(gate, share) for gate in share.gates)
+    def announce(self) -> bool:
+        """Queue the notices about levels that have changed. Return whether there are any."""
+        notices: list[tuple[Callable[[Any], object], Any]] = []
+        for audience in self._touched:
+            counts, group = audience.counts, audience.cost_group
+            limited = (group is not None and group.rate_limited) or self._key_limited(counts)
+            if limited != audience.rate_limited:
+                audience.rate_limited = limited
+                notices.append(
+                    (audience.emit, _LEVELS["rate_limited" if limited else "rate_cleared"])
+                )
+            if not counts.pending:
+                if audience.has_waiting and not counts.starting:  # `started` comes first
+                    audience.has_waiting = False
+                    notices.append((audience.emit, _LEVELS["empty"]))
+                if audience.has_work and not counts.active:
+                    audience.has_work = False
+                    notices.append((audience.emit, _LEVELS["idle"]))
+            if audience.watchers:
+                notices += [(watcher, None) for watcher in audience.watchers.values()]
+        self._touched.clear()
+        for notice in notices:
+            self._notify(notice)
+        return bool(notices)
 
-    def _slots_held(self) -> float:
-        return 0 if self.slots is None else self.slots.used
+    def _regroup(self, audience: Audience) -> None:
+        if not audience.counts.pending:
+            self._leave_group(audience)
+            return
+        cost = self._next_cost(audience.counts)
+        name = None if cost is None else tuple(cost.items())
+        if audience.cost_group is None or audience.cost_group.name != name:
+            self._leave_group(audience)
+            audience.cost_group = self._cost_groups.setdefault(name, _CostGroup(name, cost))
+            audience.cost_group.audiences[audience] = None
 
-    def _room_held(self, share: Share) -> int:
-        return share.used
+    def _leave_group(self, audience: Audience) -> None:
+        if (group := audience.cost_group) is not None:
+            audience.cost_group = None
+            del group.audiences[audience]
+            if not group.audiences:
+                del self._cost_groups[group.name]
 
-    def _review(self) -> None:
-        if self.pending and self.loop.waits:
-            deadlock.review(self.loop, [ticket.task for ticket in reversed(self.holders)])
+    # Statistics
 
-    # What users are told
-
-    def event(self, ticket: Ticket, kind: EventKind, error: BaseException | None = None) -> Event:
-        waited = ran = None
-        if ticket.started is not None:
-            waited = ticket.started - ticket.since
-            ran = None if kind == "started" else self.clock.now() - ticket.started
-        return Event(kind, ticket.view(ticket.index), waited, ran, error)
-
-    def report(self, ticket: Ticket, event: Event) -> None:
-        ticket.share.emit(event)
-        self.emit(event)
-
-    def publish(self) -> None:
-        if self.observed:
-            now = self.clock.now()
-            for board in list(self.observed):
-                starting = any(board is self or t.share is board for t in self.unstarted)
-                board.announce(self._rate_limited(board, now), starting)
-
-    def _rate_opens_at(self, board: Board, now: float) -> float:
-        if self.meters is None or not board.pending:
-            return now
-        shares = [board] if isinstance(board, Share) else self.shares
-        entry = min(filter(None, (share.line.first() for share in shares)), default=None)
-        return now if entry is None else self.meters.opens_at(entry[2].cost, now)
-
-    def _rate_limited(self, board: Board, now: float) -> bool:
-        keyed = any(board is self or board in gate.lanes for gate in self.keys.rate_limited)
-        return keyed or self._rate_opens_at(board, now) > now
-
-    def statistics(self, board: Board) -> Statistics:
-        if self.loop.is_current():
-            limited = self._rate_limited(board, now := self.clock.now())
-        else:  # working that out would change the meters under their loop
-            now = self.clock.now() if self.busy else self.clock.between_loops()
-            limited = board.pending > 0 and (self._due < math.inf or bool(self.keys.rate_limited))
-        paused = self.paused_until > now
-        full = self._slots_held() >= self.cap or (self.slots is not None and self.slots.free() < 1)
-        if isinstance(board, Share):
-            paused, full = paused or board.paused, full or board.used >= board.cap
+    def statistics(self, counts: Counts) -> Statistics:
+        """Any thread may call this: away from the loop, it reads nothing but plain numbers."""
+        scheduler = self._scheduler
+        limited = self._key_limited(counts)
+        if scheduler.loop.is_current():
+            scheduler.keys.expiry.fire(now := scheduler.clock.now())
+            if counts.pending and not limited:
+                limited = scheduler.limits.rate_opens_at(self._next_cost(counts), now) > now
+        else:
+            now = scheduler.clock.now() if scheduler.in_use else scheduler.clock.between_loops()
+            limited = limited or (counts.pending > 0 and scheduler.limits.rate_was_spent(now))
+        paused, full = scheduler.limits.paused_until > now, self._is_full()
+        if isinstance(counts, Submitter):
+            paused, full = paused or counts.paused, full or counts.used >= counts.cap
         return Statistics(
-            board.active,
-            board.pending,
-            board.succeeded,
-            board.failed,
-            board.cancelled,
+            counts.active,
+            counts.pending,
+            counts.succeeded,
+            counts.failed,
+            counts.cancelled,
             paused,
             limited,
-            saturated=board.pending > 0 and (full or limited),
+            saturated=counts.pending > 0 and (full or limited),
         )
+
+    def _next_cost(self, counts: Counts) -> Mapping[str, float] | None:
+        ticket = self._scheduler.order.front(counts if isinstance(counts, Submitter) else None)
+        return None if ticket is None else ticket.cost or {}
+
+    def _key_limited(self, counts: Counts) -> bool:
+        tally = counts if isinstance(counts, Submitter) else self._scheduler.order
+        return tally.rate_limited_keys > 0
+
+    def _is_full(self) -> bool:
+        limits = self._scheduler.limits
+        return self._scheduler.total.used >= limits.cap or limits.others_hold_the_rest()
+
+
+def _event(ticket: Ticket, kind: Any, now: float, error: BaseException | None) -> Event:
+    waited = ran = None
+    if ticket.started is not None:
+        waited = ticket.started - ticket.since
+        ran = None if kind == "started" else now - ticket.started
+    return Event(kind, ticket.view(ticket.index), waited, ran, error)

@@ -1,531 +1,691 @@
-"""The only place that says that a job may start.
+"""The scheduler: the one place where a ticket changes state, or a count changes.
 
-Every method but `wait` is synchronous, so no cancellation can land between two changes.
+Every method but `wait` is synchronous, so no cancellation can land in the middle of a change. Each
+makes its change and then commits. A commit *dispatches*, granting tickets in order until the next
+must wait, and then *delivers* the notices that have piled up. Users' callbacks run only during
+delivery, when all is consistent, so they may call the scheduler again. The notices of such a call
+join the same pile, and are delivered when the callback has returned.
 
-A ticket is *granted* all its limits in one step, and *begins* when its task next runs. Until
-then the grant can be recalled or withdrawn, and has cost nothing.
+Between calls, no waiting ticket could be granted, and if time alone can change that, the alarm
+is set.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
-from itertools import count
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from itertools import count, islice
 from threading import Lock
+from typing import Any
 
-from .._base import checks
-from .._base.line import Line
-from .._base.loops import current_loop
-from .._values.events import Board, Event
-from .._values.rates import RateList, check_cost
-from .alarm import Vigil
-from .meters import CATCH_UP, BucketMeter, Charge, Meters
-from .reporting import Ledger
-from .slots import Slots
+import anyio
+
+from .._base.errors import JobCancelled
+from .._base.loops import Clock, Loop, Task, current_loop
+from .._values.rates import check_cost
+from . import deadlock
+from .alarm import Alarm, ClockWatcher, Timers
+from .keys import Keys
+from .limits import ASKED, GRANT, KEY_BUSY, NO_SLOT, Answer, Limits
+from .order import Order, pending
+from .reporting import Reporter
 from .ticket import (
     ASKING,
-    DELAYED,
+    BACKING_OFF,
+    CANCELLED,
+    DEFAULT_CAP,
+    FAILED,
     GRANTED,
-    OUT,
-    PARKED,
+    NEW,
+    REFUSED,
     RUNNING,
+    SUCCEEDED,
     WAITING,
-    Share,
-    Sleeper,
+    Counts,
+    Submitter,
     Ticket,
 )
 
-_moving = Lock()
+# A lower cap takes back this many more grants than it must, so that priority decides among the
+# latest. Taking back all would make a run of small changes cost as much as a restart each.
+_EXTRA_RECALLS = 32
+
+_changing_loops = Lock()
 
 
-class Admission(Ledger):
-    """Invariant: between calls, no waiting ticket could be granted, and someone watches the
-    clock for the first moment at which one could."""
-
-    revocable = False  # whether a running job can lose its slot
-
-    def __init__(
-        self,
-        slots: Slots | None = None,
-        rates: RateList = (),
-        per_key: float = math.inf,
-        key_rates: RateList = (),
-    ) -> None:
-        super().__init__(slots, rates, per_key, key_rates)
-        self.vigil = Vigil(self.clock)
-        # While plain, only the cap applies, every job takes one slot of it and nobody listens.
-        # A finished job's slot may then go straight to the next job, with nothing to decide.
-        self.plain = False
-        # A share may note here that it found things plain, with nobody waiting. Any change
-        # clears the note, so until then one comparison tells it that nothing has changed.
-        self.calm: Share | None = None
-        self._turns: Line[Share] = Line()
+class Scheduler:
+    def __init__(self, limits: Limits, *, private: bool = False) -> None:
+        self.limits = limits
+        self.private = private  # whether it belongs to one map or queue that was given no limiter
+        self.total = Counts()
+        self.submitters: dict[Submitter, None] = {}
+        self.holders: dict[Ticket, None] = {}  # GRANTED or RUNNING, oldest first
+        self.blocked: Ticket | None = None  # the first in line, if some slots are free but too few
+        self.clock = Clock()
+        self.loop: Loop = self.clock.loop
+        self.keys = Keys(limits.open_key)
+        self._timers = Timers()
+        self.order = Order(self._timers)
+        self._notices: deque[tuple[Callable[[Any], object], Any]] = deque()
+        self.reporter = Reporter(self, self._notices.append)
+        self._alarm = Alarm(self.clock)
+        self._unstarted: dict[Ticket, None] = {}  # GRANTED, oldest first
         self._seq = count()
-        self.claims = 0
+        self._claims = 0
+        self._delivering = False
+        self._followed_cap = limits.cap  # what submitters were last told
         self._heaviest = 1  # the largest weight since the limiter was last idle
-        self._wedged = False  # whether a heavy ticket stops a line, perhaps for good
-        self._past = Meters(())  # the last rates that there were
-        self._followed = self.cap  # the cap that shares were last told of
+        self._last_suspect = -1  # the `seq` of the latest ticket to be checked for a deadlock
 
-    def bind(self) -> None:
-        """Move to the running loop, if need be."""
-        self.claim()
-        self.claims -= 1
+    # Which event loop it serves
 
     def claim(self) -> None:
-        """`bind`, and keep other threads' loops away until the caller lowers `claims` again."""
-        with _moving:
+        """Move to the running loop if need be, and keep other threads' away until `unclaim`."""
+        if (self.total.active or self._claims) and self.loop.is_current():
+            self._claims += 1  # while we are using it, no other thread can be moving it
+            return
+        with _changing_loops:
             if not self.loop.is_current():
-                self._move()
-            self.claims += 1
+                if self.in_use:
+                    raise RuntimeError(
+                        "this limiter is in use by another event loop or thread: give each loop "
+                        "a Limiter of its own, or share limits through a RedisLimiter"
+                    )
+                self.limits.move_to(loop := current_loop())
+                self.clock.move_to(loop)
+                self.loop = loop
+            self._claims += 1
 
-    def _move(self) -> None:
-        if self.claims or self.busy:
-            raise RuntimeError(
-                "this limiter is in use by another event loop or thread: give each loop a "
-                "Limiter of its own, or share limits through a RedisLimiter"
-            )
-        loop = current_loop()
-        if self.slots is not None:
-            self.slots.move_to(loop)
-        self.clock.move_to(loop)
-        self.loop = loop
+    def unclaim(self) -> None:
+        self._claims -= 1
+
+    def bind(self) -> None:
+        """Move to the running loop, for a change that is made at once."""
+        self.claim()
+        self.unclaim()
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._claims or self.total.active or self.total.pending)
+
+    def attach(self, submitter: Submitter) -> None:
+        self.submitters[submitter] = None
+        if submitter.follows_limiter:
+            self._follow_cap([submitter])
+        self._commit(self.clock.now())
+
+    def detach(self, submitter: Submitter) -> None:
+        """Forget a submitter that has no tickets left."""
+        self.submitters.pop(submitter, None)
+        self._end_pause(submitter)
+        self.reporter.forget(submitter)
+        self._commit(self.clock.now())
 
     # A ticket's life
 
-    def check(self, ticket: Ticket) -> None:
-        """Raise ValueError if `ticket` could never be granted."""
-        if ticket.weight > 1:
-            self._heaviest = max(self._heaviest, ticket.weight)
-            self.plain = False
-            self._check_weight(ticket)
-        if ticket.cost or self.rates or ticket.key is not None:
-            check_cost(ticket.cost or {}, self._charged(ticket), self.rates + self.keys.rates)
-
     def submit(self, ticket: Ticket, front: bool = False) -> None:
-        """Put a checked ticket in line."""
-        ticket.since = now = self.clock.now()
+        """Put a NEW ticket in line. One that could never be granted fails at once."""
+        submitter, limits, now = ticket.submitter, self.limits, self.clock.now()
+        if ticket.key is not None or ticket.weight > 1 or ticket.cost or limits.counts_units:
+            try:
+                limits.check(ticket)
+            except Exception as error:
+                self.reject(ticket, error)
+                return
+            if ticket.weight > self._heaviest:
+                self._heaviest = ticket.weight
+            if ticket.key is not None:
+                ticket.key_state = self.keys.join(ticket.key)
+        ticket.since = now
         ticket.seq = -next(self._seq) - 1 if front else next(self._seq)
-        if ticket.key is not None:
-            ticket.gate = self.keys.join(ticket.key)
-            self.plain = False
-        share, slots = ticket.share, self.slots
-        self.pending += 1
-        share.pending += 1
-        self.calm = None
-        self._enline(ticket)
-        if self.observed:
+        ticket.state = WAITING
+        self.total.pending += 1
+        submitter.pending += 1
+        if self.reporter.listening and ticket.may_wait:
+            self.reporter.report(ticket, "queued", now)
+        self.order.add(ticket)
+        if submitter.asking:
             self._dispatch(now)
-            if ticket.state < OUT and (ticket.patient or ticket.state >= ASKING):
-                self.report(ticket, self.event(ticket, "queued"))
-                self.publish()
-        elif share.used < share.cap and (slots is None or slots.used < slots.most):
-            self._dispatch(now)
-            if self._wedged:
-                self.publish()
+            self._make_room_for(ticket)
+        self._commit(now)
 
-    def begin(self, ticket: Ticket) -> None:
-        """Make a grant final. Call `stamp` next, if the ticket has a `use`."""
-        del self.unstarted[ticket]
-        ticket.state = RUNNING
-        ticket.started = self.clock.now()
-        if self.observed:
-            self.report(ticket, self.event(ticket, "started"))
-            self.publish()
+    def reject(self, ticket: Ticket, error: Exception) -> None:
+        """Fail a NEW ticket whose options are at fault."""
+        self._end(ticket, FAILED, error, now := self.clock.now())
+        ticket.submitter.on_changed(ticket)
+        self._commit(now)
 
-    def stamp(self, ticket: Ticket) -> None:
-        """Give a start its time.
+    def wait(self, task: ClockWatcher) -> Awaitable[object]:
+        """Park until `task` is woken, watching the clock meanwhile if it has been asked to."""
+        return self._watch_clock(task) if task is self._alarm.watcher else task.waker.wait()
 
-        For a job this comes after its first step, so that no pause of the interpreter can
-        put the job's own reading of the clock later than ours.
-        """
-        use, gate = ticket.use, ticket.gate
-        assert use is not None and ticket.started is not None
+    async def _watch_clock(self, task: ClockWatcher) -> None:
+        try:
+            await self._alarm.watch(task)
+        finally:
+            self.look_again()
+
+    def begin(self, ticket: Ticket, task: Task) -> None:
+        """Make a grant final. If the ticket has a `charge`, `record_start` must follow."""
         now = self.clock.now()
-        use.start = min(now, ticket.started + CATCH_UP)
-        for meters in self._meters_of(ticket):
-            meters.start(use, use.start)
-        if gate is not None:
-            self.keys.reopen(gate)
-        self._dispatch(now)
-        self.publish()
+        if not ticket.may_wait:  # until now it could be refused, and so never be a job
+            self.reporter.report(ticket, "queued", now)
+        del self._unstarted[ticket]
+        self.total.starting -= 1
+        ticket.submitter.starting -= 1
+        ticket.state, ticket.task, ticket.started = RUNNING, task, now
+        if self.reporter.listening:
+            self.reporter.report(ticket, "started", now)
+            self._commit(now)
 
-    def release(self, ticket: Ticket, delay: float | None = None) -> None:
-        """End an attempt. With `delay`, line up the next one after it.
+    def record_start(self, ticket: Ticket) -> None:
+        """Give a start its time, for the rates.
 
-        Call `publish` once the outcome is recorded.
+        For a job this comes after its first step, so that no pause of the interpreter can put the
+        job's own reading of the clock later than ours.
         """
-        share = ticket.share
-        alone = self.plain and delay is None and 0 < share.pending == self.pending
-        if alone and share.used <= share.cap and not share.paused:
-            heir = share.line.pop()
-            ticket.state, heir.state = OUT, GRANTED
-            del self.holders[ticket]
-            self.holders[heir] = self.unstarted[heir] = None
-            self.pending = share.pending = share.pending - 1
-            share.granted(heir)
-            return
         now = self.clock.now()
-        self._free(ticket, now)
-        if delay is None:
-            ticket.state = OUT
-            if ticket.gate is not None:
-                self._leave(ticket, now)
+        self.limits.start(ticket, now)
+        if ticket.key_state is not None and ticket.key_state.meters is not None:
+            self.order.reopen(ticket.key_state)
+        self._commit(now)
+
+    def finish(
+        self,
+        ticket: Ticket,
+        state: str,
+        error: BaseException | None = None,
+        then: Callable[[Any], object] | None = None,
+        *,
+        pause: float | None = None,
+        delay: float = 0,
+    ) -> None:
+        """End an attempt. Every attempt that has begun ends here.
+
+        Args:
+            state: SUCCEEDED, FAILED or CANCELLED; or BACKING_OFF, to try again after `delay`.
+            then: Called with the ticket after its own notices, but before anyone is told that the
+                limiter is empty or idle: a map uses it to submit its next item.
+            pause: Seconds to pause the ticket's key for, or everything if it has none.
+        """
+        now = self.clock.now()
+        if pause is not None:
+            self._pause(pause, ticket.key, now)
+        if not (ticket.submitter.pending and self._hand_over_slot(ticket)):
+            self._release(ticket, now)
+        if state == BACKING_OFF:
+            self._back_off(ticket, error, now, now + delay)
         else:
-            self._delay(ticket, now, now + delay)
-        self._dispatch(now)
+            self._end(ticket, state, error, now)
+        if then is not None:
+            self._notices.append((then, ticket))
+        self._commit(now)
 
-    def _delay(self, ticket: Ticket, now: float, until: float) -> None:
-        def arrive(_late: float) -> None:
-            del ticket.share.delayed[ticket]
-            ticket.seq, ticket.since = next(self._seq), until
-            self._enline(ticket)
-            ticket.share.nudge()
-
-        self.pending += 1
-        ticket.share.pending += 1
-        ticket.state = DELAYED
-        ticket.share.delayed[ticket] = None
-        ticket.entry = self.timers.at(until, arrive)
-        ticket.share.requeued(ticket)
-
-    def withdraw(self, *tickets: Ticket) -> None:
-        """Take out tickets that have not begun. Call `publish` once that is recorded."""
+    def withdraw(self, tickets: Mapping[Any, Exception | None]) -> None:
+        """End tickets that have not begun, each with its error. They have spent nothing."""
         now = self.clock.now()
-        for ticket in tickets:
-            if ticket.state == GRANTED:
-                self._free(ticket, now)
-            else:
-                self._unline(ticket)
-                self.pending -= 1
-                ticket.share.pending -= 1
-            ticket.state = OUT
-            if ticket.gate is not None:
-                self._leave(ticket, now)
-        self._dispatch(now)
+        for ticket, error in tickets.items():
+            self._withdraw(ticket, error, now)
+        self._commit(now)
 
-    def drop(self, errors: Mapping[Ticket, Exception]) -> None:
-        """Withdraw tickets, and tell their shares why."""
-        self.withdraw(*errors)
-        for ticket, error in errors.items():
-            ticket.share.dropped(ticket, error)
-        self.publish()
+    def withdraw_all(self, submitter: Submitter, reason: str) -> None:
+        granted = [each for each in self._unstarted if each.submitter is submitter]
+        self.withdraw({each: JobCancelled(reason) for each in granted + pending(submitter)})
 
     def reprioritize(self, ticket: Ticket, rank: float) -> None:
-        lined = DELAYED < ticket.state < GRANTED
-        if lined:
-            self._unline(ticket)
+        now = self.clock.now()
+        in_line = ticket.state in (WAITING, ASKING)
+        if in_line:
+            self._leave_line(ticket, now)
         ticket.rank = rank
-        if lined:
-            self._enline(ticket)
-            if ticket.gate is not None:
-                self.keys.reopen(ticket.gate)
-            self.dispatch()
+        if in_line:
+            self._rejoin_line(ticket)
+            self._dispatch(now)
+            self._make_room_for(ticket)
+        else:
+            ticket.submitter.on_changed(ticket)
+        self._commit(now)
 
-    def correct(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
+    def correct_cost(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
         if ticket.state != RUNNING:
             raise RuntimeError("correct_cost() must be called while its job runs")
-        check_cost(amounts, (), self.rates + self.keys.rates)
-        self._correct(ticket, amounts)
+        check_cost(amounts, (), self.limits.rates + self.limits.key_rates)
+        self.limits.correct(ticket, amounts, now := self.clock.now())
+        if ticket.key_state is not None:
+            self.order.reopen(ticket.key_state)
+        self._commit(now)
 
-    def _correct(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
-        if (use := ticket.use) is not None:
-            cost, now = {**use.cost, **amounts}, self.clock.now()
-            for meters in self._meters_of(ticket):
-                meters.correct(use, cost, now)
-            use.cost = cost
-            if ticket.gate is not None:
-                self.keys.reopen(ticket.gate)
-            self.dispatch()
+    def may_reuse(self, ticket: Ticket) -> bool:
+        """Whether a map may load its next item into this RUNNING ticket, and keep the slot.
 
-    def wait(self, sleeper: Sleeper) -> Awaitable[object]:
-        """Park until the sleeper's waker rings, watching the clock if it is the keeper."""
-        return self._keep(sleeper) if sleeper is self.vigil.keeper else sleeper.waker.wait()
-
-    async def _keep(self, sleeper: Sleeper) -> None:
-        try:
-            await self.vigil.keep(sleeper)
-        finally:
-            self.dispatch()
-
-    # The decision
-
-    def dispatch(self) -> None:
-        self._dispatch(self.clock.now())
-        self.publish()
-
-    def _dispatch(self, now: float) -> None:
-        """Grant tickets, in order, until the first in line must wait."""
-        slots, meters, timers, keys = self.slots, self.meters, self.timers, self.keys
-        if timers.size:
-            timers.fire(now)
-        if meters is not None and self._due <= now:
-            meters.late = now - self._due
-        if slots is not None and slots.adopted and slots.cap != self._followed:
-            self._lead(slots.cap)
-        self._due, self._blocked, self.calm = math.inf, None, None
-        while self.pending and (ticket := self._first(now)) is not None:
-            if self.paused_until > now:
-                break
-            if meters is not None and (opens := meters.opens_at(ticket.cost, now)) > now:
-                self._due = opens
-                break
-            if slots is not None and not slots.take(ticket.weight):
-                self._blocked = ticket
-                self._wedged = self._wedged or ticket.weight > 1
-                break
-            ticket.share.line.remove(ticket.entry)
-            self._grant(ticket, now)
-            if slots is not None and slots.used >= slots.most:
-                break
-        if slots is not None and slots.spare:
-            slots.settle()
-        if keys.expiry.size:
-            keys.expiry.fire(now)
-        if not self.active and not self.pending:
-            self._heaviest = 1
-        timed = meters is not None or timers.size > 0 or self.paused_until > now
-        if timed or self._blocked is not None or self.vigil.keeper is not None:
-            self._arm(now)
-        self.plain = not (timed or keys.gates or self.observed or self._heaviest > 1) and (
-            not self.revocable if slots is None else slots.used <= slots.most and not slots.adopted
+        It may when finishing the ticket and submitting a like one would only lead straight back
+        here, and nobody is listening. Skipping that round trip makes a map three times as fast.
+        """
+        total, submitter = self.total, ticket.submitter
+        return (
+            self.limits.cap_only
+            and ticket.charge is None
+            and not (total.pending or total.starting or self.reporter.listening)
+            and submitter.used <= submitter.cap
         )
 
-    def publish(self) -> None:
-        if self._wedged:  # only now, when the outcome of a job that has just ended is recorded
-            self._wedged = False
-            self._review()
-        super().publish()
+    def reuse(self, ticket: Ticket, index: int) -> bool:
+        """If `may_reuse`, count a success and let the ticket stand for the item at `index`."""
+        if not self.may_reuse(ticket):
+            return False
+        self.total.succeeded += 1
+        ticket.submitter.succeeded += 1
+        ticket.index, ticket.attempt = index, 1
+        ticket.started = None  # reading the clock would be a large part of the cost
+        return True
 
-    def _first(self, now: float) -> Ticket | None:
-        """The best ticket that neither its key nor its share holds back."""
-        turns = self._turns
-        while (turn := turns.first()) is not None:
-            share: Share = turn[2]
-            entry = share.line.first()
-            if entry is not None:
-                ticket: Ticket = entry[2]
-                gate = ticket.gate
-                if gate is not None and not self.keys.admits(ticket, gate, now):
-                    self.keys.park(ticket, gate)
-                    continue
-                room = share.cap - share.used
-                if room >= share.size(ticket) and not share.paused:
-                    if turns.size == 1 or entry[:2] == turn[:2]:
-                        return ticket
-                    self._take_turn(share, entry)
-                    continue
-                self._wedged = self._wedged or 0 < room < share.size(ticket)
-            if turns.size == 1:
-                break
-            turns.remove(turn)
-            share.turn = None
-        return None
+    # The steps that those are made of
 
-    def _grant(self, ticket: Ticket, now: float) -> None:
-        share, gate = ticket.share, ticket.gate
+    def _grant(self, ticket: Ticket) -> None:
+        submitter, total = ticket.submitter, self.total
+        total.active += 1
+        total.used += ticket.weight
+        submitter.active += 1
+        submitter.used += ticket.weight if submitter.weighted else 1
+        if (key_state := ticket.key_state) is not None:
+            key_state.holders[ticket] = None
+            if key_state.lanes:
+                self.order.reopen(key_state)
+        self._mark_granted(ticket)
+
+    def _mark_granted(self, ticket: Ticket) -> None:
+        submitter, total = ticket.submitter, self.total
         ticket.state = GRANTED
-        self.holders[ticket] = self.unstarted[ticket] = None
-        self.pending -= 1
-        self.active += 1
-        share.pending -= 1
-        share.active += 1
-        share.used += share.size(ticket)
-        if self.meters is not None or (gate is not None and gate.meters is not None):
-            ticket.use = Charge(ticket.cost)
-            for meters in self._meters_of(ticket):
-                meters.reserve(ticket.use, now)
-        if gate is not None:
-            gate.holders[ticket] = None
-            self.keys.reopen(gate)
-        share.granted(ticket)
+        self.holders[ticket] = self._unstarted[ticket] = None
+        total.pending -= 1
+        total.starting += 1
+        submitter.pending -= 1
+        submitter.starting += 1
+        if submitter.audience is not None:
+            submitter.audience.touch()
+        submitter.on_granted(ticket)
 
-    def _free(self, ticket: Ticket, now: float) -> None:
-        """Undo `_grant`: in full for a ticket that has not begun, and but for its rates if not."""
-        share, use = ticket.share, ticket.use
-        if use is not None:
-            use.end = now
-            for meters in self._meters_of(ticket):
-                if ticket.state == GRANTED:
-                    meters.refund(use)
-                else:
-                    meters.finish(use, now)
-            ticket.use = None
-            self.clock.keep(now)
-        if ticket.state == GRANTED:
-            del self.unstarted[ticket]
+    def _hand_over_slot(self, ticket: Ticket) -> bool:
+        """Pass the slot straight to the next in line, where a dispatch could only do the same."""
+        submitter = ticket.submitter
+        if not (
+            self.limits.cap_only
+            and ticket.charge is None
+            and submitter.line.size == self.total.pending
+            and self._heaviest == 1
+            and not self.keys.states
+            and submitter.used <= submitter.cap
+            and not submitter.paused
+        ):
+            return False
         del self.holders[ticket]
-        self.active -= 1
-        share.active -= 1
-        share.used -= share.size(ticket)
-        if self.slots is not None:
-            self.slots.give(ticket.weight)
-        if ticket.gate is not None:
-            del ticket.gate.holders[ticket]
-            self.keys.reopen(ticket.gate)
-        if share.turn is None:
-            self.offer(share)
+        self._mark_granted(self.order.pop(submitter))
+        return True
 
-    def _enline(self, ticket: Ticket) -> None:
-        share = ticket.share
-        ticket.state = WAITING
-        ticket.entry = entry = share.line.push(ticket.rank, ticket.seq, ticket)
-        turn = share.turn
-        if turn is None or entry[0] < turn[0] or (entry[1] < turn[1] and entry[0] == turn[0]):
-            self.offer(share)
+    def _release(self, ticket: Ticket, now: float) -> None:
+        """Undo `_grant`, and the `Limits.take` before it."""
+        submitter, total = ticket.submitter, self.total
+        self.limits.release(ticket, now)
+        if ticket.state == GRANTED:
+            del self._unstarted[ticket]
+            total.starting -= 1
+            submitter.starting -= 1
+        del self.holders[ticket]
+        total.active -= 1
+        total.used -= ticket.weight
+        submitter.active -= 1
+        submitter.used -= ticket.weight if submitter.weighted else 1
+        if submitter.turn is None and submitter.line.size:
+            self.order.offer(submitter)
+        if (key_state := ticket.key_state) is not None:
+            del key_state.holders[ticket]
+            if key_state.lanes:
+                self.order.reopen(key_state)
 
-    def _unline(self, ticket: Ticket) -> None:
-        if ticket.state == WAITING:
-            ticket.share.line.remove(ticket.entry)
-            if ticket.share.turn is None:  # it may have been too heavy for those behind it
-                self.offer(ticket.share)
-        elif ticket.state == PARKED:
-            assert ticket.gate is not None
-            self.keys.unpark(ticket, ticket.gate)
+    def _back_off(
+        self, ticket: Ticket, error: BaseException | None, now: float, until: float
+    ) -> None:
+        def arrive() -> None:
+            del submitter.backing_off[ticket]
+            ticket.seq, ticket.since = next(self._seq), until
+            self._rejoin_line(ticket)
+
+        submitter = ticket.submitter
+        if self.reporter.listening:
+            self.reporter.report(ticket, "retrying", now, error)
+        ticket.state, ticket.started, ticket.task = BACKING_OFF, None, None
+        ticket.attempt += 1
+        self.total.pending += 1
+        submitter.pending += 1
+        submitter.backing_off[ticket] = self._timers.at(until, arrive)
+        submitter.on_changed(ticket)
+
+    def _end(self, ticket: Ticket, state: str, error: BaseException | None, now: float) -> None:
+        submitter, total = ticket.submitter, self.total
+        ticket.state, ticket.error, ticket.task = state, error, None
+        if ticket.key_state is not None:
+            self.keys.leave(ticket.key_state, now)
+            ticket.key_state = None
+        if state == SUCCEEDED:
+            total.succeeded += 1
+            submitter.succeeded += 1
+        elif state == FAILED:
+            total.failed += 1
+            submitter.failed += 1
+        elif state == CANCELLED:
+            total.cancelled += 1
+            submitter.cancelled += 1
         else:
-            self.timers.remove(ticket.entry)
-            del ticket.share.delayed[ticket]
+            return
+        if self.reporter.listening:
+            self.reporter.report(ticket, state, now, error if state == FAILED else None)
+        if submitter.on_ended is not None:
+            self._notices.append((submitter.on_ended, ticket))
 
-    def _leave(self, ticket: Ticket, now: float) -> None:
-        assert ticket.gate is not None
-        self.keys.leave(ticket.gate, now)
-        ticket.gate = None
+    def _withdraw(self, ticket: Ticket, error: Exception | None, now: float) -> None:
+        if ticket.state == GRANTED:
+            self._release(ticket, now)
+        elif ticket.state != NEW:
+            self._leave_line(ticket, now)
+            self.total.pending -= 1
+            ticket.submitter.pending -= 1
+            if ticket.key_state is not None:
+                self.order.reopen(ticket.key_state)
+        if isinstance(error, anyio.WouldBlock) and not ticket.may_wait:
+            self._end(ticket, REFUSED, error, now)
+        else:
+            if not ticket.may_wait:
+                self.reporter.report(ticket, "queued", now)
+            cancelled = error is None or isinstance(error, JobCancelled)
+            self._end(ticket, CANCELLED if cancelled else FAILED, error, now)
+        ticket.submitter.on_changed(ticket)
 
-    def offer(self, share: Share) -> None:
-        """Give `share` its turn again, after a change that may have made room in it."""
-        if (entry := share.line.first()) is not None:
-            self._take_turn(share, entry)
+    def _leave_line(self, ticket: Ticket, now: float) -> None:
+        """Take a pending ticket out of whatever it waits in."""
+        if ticket.state == WAITING:
+            self.order.remove(ticket)
+        elif ticket.state == ASKING:
+            self._stop_asking(ticket)
+            self.limits.release(ticket, now)
+        else:
+            self._timers.cancel(ticket.submitter.backing_off.pop(ticket))
 
-    def _take_turn(self, share: Share, entry: list[int]) -> None:
-        if share.turn is not None:
-            self._turns.remove(share.turn)
-        share.turn = self._turns.push(entry[0], entry[1], share)
+    def _rejoin_line(self, ticket: Ticket) -> None:
+        ticket.state = WAITING
+        self.order.add(ticket)
+        if ticket.key_state is not None:
+            self.order.reopen(ticket.key_state)
+        if ticket.submitter.audience is not None:
+            ticket.submitter.audience.touch()
+        ticket.submitter.on_changed(ticket)
 
-    def _meters_of(self, ticket: Ticket) -> Iterator[Meters]:
-        if self.meters is not None:
-            yield self.meters
-        if ticket.gate is not None and ticket.gate.meters is not None:
-            yield ticket.gate.meters
+    def _recall(self, tickets: Iterable[Ticket], now: float) -> None:
+        """Put those of `tickets` that are GRANTED or ASKING back in their places."""
+        for ticket in [each for each in tickets if each.state in (GRANTED, ASKING)]:
+            if ticket.state == GRANTED:
+                self._release(ticket, now)
+                self.total.pending += 1
+                ticket.submitter.pending += 1
+            else:
+                self._leave_line(ticket, now)
+            self._rejoin_line(ticket)
 
-    def _arm(self, now: float) -> None:
-        deadline = min(self._due, self.timers.next_at())
-        if self.paused_until > now and (self.pending or self.observed):
-            deadline = min(deadline, self.paused_until)
-        for board in self.observed:  # so that rate_limited follows the clock, even when paused
-            if (opens := self._rate_opens_at(board, now)) > now:
-                deadline = min(deadline, opens)
-        slots = self.slots
-        borrow = slots.borrow if self._blocked and slots is not None and slots.adopted else None
-        self.vigil.set(deadline, borrow, reversed(self.shares))
+    # The commit
+
+    def look_again(self) -> None:
+        """Commit, after something outside has changed: the time, or who can watch the clock."""
+        self._commit(self.clock.now())
+
+    def _commit(self, now: float) -> None:
+        self._dispatch(now)
+        if (self._notices or self.reporter.listening) and not self._delivering:
+            self._deliver()
+
+    def _dispatch(self, now: float) -> None:
+        """Grant tickets in order, until the first in line must wait. Then set the alarm."""
+        limits, order, timers = self.limits, self.order, self._timers
+        if timers.next_at <= now:
+            timers.fire(now)
+        if limits.borrow is not None and limits.cap != self._followed_cap:  # resized by its owner
+            self._follow_cap(self.submitters)
+        wake_at, self.blocked = math.inf, None
+        while order.turns.size and not limits.full and (ticket := order.first(now)) is not None:
+            answer = limits.take(ticket, now)
+            if answer is GRANT:
+                order.remove(ticket)
+                self._grant(ticket)
+            elif answer is NO_SLOT:
+                self.blocked = ticket
+                break
+            elif answer is ASKED:
+                order.remove(ticket)
+                self._start_asking(ticket)
+            elif isinstance(answer, Exception):
+                self._withdraw(ticket, answer, now)
+            else:
+                wake_at = float(answer)
+                break
+        if self.blocked is not None or order.too_heavy is not None:
+            self._suspect_deadlock()
+        if order.keys_to_count:
+            order.count_rate_limited_keys()
+        if self.keys.expiry.next_at <= now:
+            self.keys.expiry.fire(now)
+        if not self.total.active or limits.borrow is not None:
+            self._tidy_up(now)
+        if self.reporter.listening:
+            wake_at = min(wake_at, self.reporter.refresh(now))
+        if timers.next_at < wake_at:
+            wake_at = timers.next_at
+        if wake_at < math.inf or self._alarm.watcher is not None or self.blocked is not None:
+            borrow = None if self.blocked is None else limits.borrow
+            self._alarm.set(wake_at, borrow, reversed(self.submitters))
+
+    def _tidy_up(self, now: float) -> None:
+        self.limits.return_spares()
+        if self.limits.rates or self.keys.states or self.limits.paused_until > now:
+            self.clock.carry_over(now)
+        if not self.total.active and not self.total.pending:
+            self._heaviest = 1
+
+    def _suspect_deadlock(self) -> None:
+        """A heavy ticket has stopped a line, and holders that wait behind it may never get past."""
+        for ticket in (self.blocked, self.order.too_heavy):
+            if ticket is not None and ticket.weight > 1 and ticket.seq != self._last_suspect:
+                self._last_suspect = ticket.seq
+                self._notices.append((deadlock.review_behind, ticket))
+        self.order.too_heavy = None
+
+    def _deliver(self) -> None:
+        notices, reporter = self._notices, self.reporter
+        self._delivering = True
+        try:
+            while notices or (reporter.listening and reporter.announce()):
+                callback, argument = notices.popleft()
+                callback(argument)
+        finally:
+            self._delivering = False
+            if notices:  # a subscriber has raised SystemExit or the like. The rest are still owed.
+                self._deliver()
+
+    # Limits that answer later
+
+    def answer(self, answers: Iterable[tuple[Ticket, Answer]]) -> None:
+        """Take in what the limits say about ASKING tickets: GRANT, KEY_BUSY or an error."""
+        now = self.clock.now()
+        for ticket, answer in answers:
+            if ticket.state != ASKING:
+                continue
+            if answer is GRANT:
+                self._accept(ticket, now)
+            elif answer is KEY_BUSY:  # so that a busy key does not use up a map's or queue's room
+                self._unreserve(ticket)
+                if ticket.submitter.cap < math.inf:
+                    self.order.hold_lane(ticket)
+                ticket.submitter.on_changed(ticket)
+            elif isinstance(answer, Exception):
+                self._withdraw(ticket, answer, now)
+        self._commit(now)
+
+    def _start_asking(self, ticket: Ticket) -> None:
+        submitter = ticket.submitter
+        ticket.state = ASKING
+        submitter.used += submitter.size(ticket)
+        submitter.asking[ticket] = submitter.reserved.push(-ticket.rank, -ticket.seq, ticket)
+        if ticket.key_state is not None:
+            self.order.reopen(ticket.key_state)
+
+    def _unreserve(self, ticket: Ticket) -> None:
+        submitter = ticket.submitter
+        if (entry := submitter.asking[ticket]) is not None:
+            submitter.reserved.remove(entry)
+            submitter.asking[ticket] = None
+            submitter.used -= submitter.size(ticket)
+            self.order.offer(submitter)
+
+    def _stop_asking(self, ticket: Ticket) -> None:
+        self._unreserve(ticket)
+        del ticket.submitter.asking[ticket]
+        self.order.release_lane(ticket)
+
+    def _accept(self, ticket: Ticket, now: float) -> None:
+        submitter = ticket.submitter
+        self._unreserve(ticket)
+        # If it gave up its room to wait for its key, it has first claim to that room.
+        while submitter.used + submitter.size(ticket) > submitter.cap:
+            if not self._recall_last_behind(ticket, now):
+                self._recall([ticket], now)
+                return
+        self._stop_asking(ticket)
+        self._grant(ticket)
+
+    def _make_room_for(self, ticket: Ticket) -> None:
+        """Take back the room of an ASKING ticket, for a WAITING one that comes before it."""
+        if ticket.state == WAITING and ticket.submitter.asking:
+            now = self.clock.now()
+            # Redis knows only arrival, so to go in front, it needs all the others to ask anew.
+            while self._recall_last_behind(ticket, now) and ticket.seq < 0:
+                pass
+
+    def _recall_last_behind(self, ticket: Ticket, now: float) -> bool:
+        last = ticket.submitter.reserved.first()
+        if last is None or last[2].place < ticket.place:
+            return False
+        self._recall([last[2]], now)
+        return True
 
     # Live changes
 
-    def attach(self, share: Share) -> None:
-        self.shares[share] = None
-        self.dispatch()
-
-    def detach(self, share: Share) -> None:
-        del self.shares[share]
-        self.observed.pop(share, None)
-        if share.turn is not None:
-            self._turns.remove(share.turn)
-            share.turn = None
-        self.dispatch()
-
-    def recall(self, share: Share | None = None) -> None:
-        """Put the tickets that are granted but have not begun back in their places."""
-        now = self.clock.now()
-        for ticket in [t for t in self.unstarted if share is None or t.share is share]:
-            self._free(ticket, now)
-            self.pending += 1
-            ticket.share.pending += 1
-            self._enline(ticket)
-            ticket.share.requeued(ticket)
-
     def pause(self, seconds: float, key: Hashable = None) -> None:
         """Pause everything, or just one key."""
-        now = self.clock.now()
-        self.clock.keep(now)
-        if key is None:
-            self.paused_until = max(self.paused_until, now + seconds)
-        else:
-            gate = self.keys.join(key)
-            gate.paused_until = max(gate.paused_until, now + seconds)
-            self.keys.leave(gate, now)
-        self.recall()
-        self.dispatch()
+        self._pause(seconds, key, now := self.clock.now())
+        self._commit(now)
+
+    def _pause(self, seconds: float, key: Hashable, now: float) -> None:
+        key_state = None if key is None else self.keys.join(key)
+        self.limits.pause(seconds, key_state, now)
+        if self._unstarted and seconds:
+            self._recall(self._unstarted if key_state is None else key_state.holders, now)
+        if key_state is not None:
+            self.keys.leave(key_state, now)
 
     def resume(self) -> None:
-        self.paused_until = -math.inf
-        self.dispatch()
+        self.limits.resume()
+        self._commit(self.clock.now())
 
-    def resize(self, cap: float, share: Share | None = None) -> None:
-        """Change the overall cap, or a share's."""
-        self.recall(share)
-        if share is not None:
-            share.cap, share.follows = cap, False
-            self.offer(share)
-        else:
-            assert self.slots is not None
-            self.slots.resize(cap)
-            self._lead(cap)
-        if self._heaviest > 1:
-            self._drop_unfit()
-        self.dispatch()
-        self._review()
+    def change_limits(self, change: Callable[[float], None], *, afresh: bool = False) -> None:
+        """Call `change` with the time, and bring the tickets into line with the new limits.
 
-    def _lead(self, cap: float) -> None:
-        self._followed = cap
-        for share in self.shares:
-            if share.follows:
-                share.follow(cap)
-                self.offer(share)
-
-    def set_rates(self, rates: RateList) -> None:
-        self.recall()
+        `afresh` decides anew about every ticket that has not begun, as new rates need.
+        """
         now = self.clock.now()
-        running = []
-        for ticket in self.holders:
-            start = now if ticket.started is None else ticket.started
-            ticket.use = ticket.use or Charge(ticket.cost, start)
-            running.append(ticket.use)
-        meters, self._past = Meters(rates), self.meters or self._past
-        meters.inherit(self._past, running, now)
-        self.rates, self.meters = rates, meters if rates else None
-        self._drop_unfit()
+        if afresh:
+            self._recall(self._unstarted, now)
+            for audience in self.reporter.listening:
+                audience.touch()
+        change(now)
+        cap, before = self.limits.cap, self._followed_cap
+        if cap != before:
+            self._follow_cap(self.submitters)
+            self._recall_excess(self.total, cap, now)
+        tightest = DEFAULT_CAP if cap == math.inf else cap  # which is what followers then have
+        self._enforce(self.submitters, now, afresh or self._heaviest > tightest, cap < before)
 
-    def refill(self, bucket: int, amount: float) -> None:
-        assert self.meters is not None
-        tank, now = self.meters.each[bucket], self.clock.now()
-        assert isinstance(tank, BucketMeter)
-        tank.advance(now)
-        tank.add(amount, now)
-        self.dispatch()
+    def set_submitter_cap(self, submitter: Submitter, cap: float) -> None:
+        lowered = cap < submitter.cap
+        submitter.cap, submitter.follows_limiter = cap, False
+        if submitter in self.submitters:
+            self._apply_cap(submitter, now := self.clock.now())
+            self._enforce([submitter], now, self._heaviest > cap, lowered)
 
-    def _drop_unfit(self) -> None:
-        errors: dict[Ticket, Exception] = {}
-        for share in self.shares:
-            for ticket in self.waiting(share):
-                if (error := self.unfit(ticket)) is not None:
-                    errors[ticket] = error
-        self.drop(errors)
+    def _follow_cap(self, submitters: Iterable[Submitter]) -> None:
+        self._followed_cap = cap = self.limits.cap
+        for submitter in submitters:
+            if submitter.follows_limiter:
+                submitter.cap = max(cap, 1) if cap < math.inf else DEFAULT_CAP
+                self._apply_cap(submitter, self.clock.now())
 
-    def listen(self, board: Board, add: Callable[[object], None]) -> Callable[[], None]:
-        """`add` a subscriber or watcher to `board`, and return the function that removes it."""
+    def _apply_cap(self, submitter: Submitter, now: float) -> None:
+        if submitter.used > submitter.cap:
+            self._recall(submitter.asking, now)
+        self._recall_excess(submitter, submitter.cap, now)
+        self.order.offer(submitter)
+        if submitter.audience is not None:
+            submitter.audience.touch()
+        submitter.on_changed(None)
 
-        def remove() -> None:
-            board.subscribers.pop(token, None)
-            board.watchers.pop(token, None)
-            if not board.subscribers and not board.watchers:
-                self.observed.pop(board, None)
+    def _recall_excess(self, counts: Counts, cap: float, now: float) -> None:
+        if counts.starting and counts.used > cap:
+            latest = (t for t in reversed(self._unstarted) if counts in (self.total, t.submitter))
+            self._recall(islice(latest, int(counts.used - cap) + _EXTRA_RECALLS), now)
 
-        add(token := object())
-        self.observed[board] = None
-        self.plain = False
-        if self.loop.is_current():
-            self.dispatch()
-        return remove
+    def _enforce(
+        self, submitters: Iterable[Submitter], now: float, check_fit: bool, lowered: bool
+    ) -> None:
+        """Commit a change of limits, failing the tickets and the waits that it has doomed."""
+        for submitter in submitters if check_fit else ():
+            for ticket in pending(submitter):
+                if (error := self.limits.unfit(ticket)) is not None:
+                    self._withdraw(ticket, error, now)
+        if lowered:
+            self._notices.append((deadlock.review_holders, self))
+        self._commit(now)
 
-    def subscribe(self, board: Board, callback: Callable[[Event], object]) -> Callable[[], None]:
-        checks.callback("callback", callback)
-        return self.listen(board, lambda token: board.add_subscriber(token, callback))
+    def pause_submitter(self, submitter: Submitter, seconds: float) -> None:
+        """Pause one queue. Of overlapping pauses, the one that ends last counts."""
+
+        def time_is_up() -> None:
+            submitter.pause_timer = None
+            self._end_pause(submitter)
+
+        now, timer = self.clock.now(), submitter.pause_timer
+        if not submitter.paused or (timer is not None and now + seconds > timer[0]):
+            self._end_pause(submitter)
+            if seconds < math.inf:
+                submitter.pause_timer = self._timers.at(now + seconds, time_is_up)
+        submitter.paused = True
+        granted = [each for each in self._unstarted if each.submitter is submitter]
+        self._recall([*granted, *submitter.asking], now)
+        self._commit(now)
+
+    def resume_submitter(self, submitter: Submitter) -> None:
+        self._end_pause(submitter)
+        self._commit(self.clock.now())
+
+    def _end_pause(self, submitter: Submitter) -> None:
+        if submitter.pause_timer is not None:
+            self._timers.cancel(submitter.pause_timer)
+        submitter.paused, submitter.pause_timer = False, None
+        self.order.offer(submitter)
+        if submitter.audience is not None:
+            submitter.audience.touch()
+
+    def clear(self) -> int:
+        """Cancel every pending ticket, and return how many there were."""
+        for submitter in list(self.submitters):
+            if submitter.before_clear is not None:
+                submitter.before_clear()
+        tickets = [each for submitter in self.submitters for each in pending(submitter)]
+        self.withdraw({each: JobCancelled("the limiter's queue was cleared") for each in tickets})
+        return len(tickets)

@@ -28,7 +28,7 @@ class Slots:
     """Each holder has one token. The rest of its weight is taken off the total.
 
     Tokens are borrowed on behalf of nameless objects, so any holder can return any of them,
-    and one that is given back stays `spare` for the next job until `settle`.
+    and one that is given back stays `spare` for the next job until `return_spares`.
     """
 
     __slots__ = ("_backend", "_borrowed", "_extra", "_tokens", "adopted", "most", "spare", "used")
@@ -90,7 +90,7 @@ class Slots:
             self._extra -= weight - 1
             self.resize(self.most)
 
-    def settle(self) -> None:
+    def return_spares(self) -> None:
         while self.spare:
             self.spare -= 1
             self._tokens.release_on_behalf_of(self._borrowed.pop())

@@ -1,79 +1,107 @@
-"""Admission's records: a `Ticket` for each job, and a `Share` for each source of jobs."""
+"""The records that admission works on: a `Ticket` for each job, a `Submitter` for each source.
+
+A ticket's states. Only the scheduler moves it along an arrow.
+
+                         +------------- a failed attempt, with a retry -----------+
+                         v                                                        |
+                    BACKING_OFF                                                   |
+                         | its delay has passed                                   |
+                         v                                                        |
+    NEW --submit--> WAITING ---every limit allows it---> GRANTED --begin--> RUNNING
+                      |  ^                                ^  |                    |
+                      |  +----------- recalled -----------|--+                    | finish
+                      v                                   |                       v
+                    ASKING -------- Redis says yes -------+       SUCCEEDED, FAILED or CANCELLED
+
+A grant is provisional. It is made in whichever task frees a slot, and some turns of the loop pass
+before the job's own task runs and begins it. If a pause, a lower cap or a cancellation comes in
+between, the grant is taken back in full, so "no job starts after that" holds without any await.
+
+A ticket that has not begun can be withdrawn, and then ends as CANCELLED, FAILED or REFUSED.
+"""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
-from functools import partial
-from typing import Any, Final, Protocol
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Final
+
+import anyio.from_thread
 
 from .._base.line import Entry, Line
-from .._base.loops import Task, Waker
-from .._values.events import Board, RunningJob
-from .meters import Charge, Meters
+from .._base.loops import Task
+from .._values.events import RunningJob
+
+if TYPE_CHECKING:
+    from .alarm import ClockWatcher
+    from .keys import KeyState
+    from .meters import Charge
+    from .order import Lane
+    from .reporting import Audience
+    from .scheduler import Scheduler
 
 DEFAULT_CAP: Final = 32
 
-# A ticket's state. Those below GRANTED count as pending.
-DELAYED: Final = 0  # backing off
-PARKED: Final = 1  # in its key's lane
-WAITING: Final = 2  # in its share's line
-ASKING: Final = 3  # past the local limits, and waiting for a remote store
-GRANTED: Final = 4  # holds all that it needs, which can be taken back until it starts
-RUNNING: Final = 5
-OUT: Final = 6  # admission knows nothing of it
-SUCCEEDED: Final = 7
-FAILED: Final = 8
-CANCELLED: Final = 9
+NEW: Final = "new"
+BACKING_OFF: Final = "backing off"
+WAITING: Final = "waiting"
+ASKING: Final = "asking"  # it has room in its map or queue, and limits elsewhere have yet to answer
+GRANTED: Final = "granted"
+RUNNING: Final = "running"
+SUCCEEDED: Final = "succeeded"
+FAILED: Final = "failed"
+CANCELLED: Final = "cancelled"
+REFUSED: Final = "refused"  # it would not wait, so it never counted as a job
 
-
-class Sleeper(Protocol):
-    """A parked task that admission can ask to watch the clock."""
-
-    waker: Waker
-
-    @property
-    def asleep(self) -> bool: ...
+PENDING: Final = frozenset({BACKING_OFF, WAITING, ASKING})
+NOT_BEGUN: Final = PENDING | {GRANTED}
+ENDED: Final = frozenset({SUCCEEDED, FAILED, CANCELLED, REFUSED})
 
 
 class Ticket:
+    """What a job asks for, which its submitter fills in, and where it stands."""
+
     __slots__ = (
         "attempt",
+        "charge",
         "cost",
         "entry",
-        "gate",
+        "error",
         "index",
         "key",
+        "key_state",
+        "lane",
         "rank",
         "seq",
-        "share",
         "since",
         "started",
         "state",
+        "submitter",
         "task",
-        "use",
         "weight",
     )
 
-    share: Share
-    state: int
-    index: int | None
-    attempt: int
-    rank: float  # minus its priority
+    rank: float  # minus its priority, so that the lowest goes first
     key: Hashable
     weight: int
     cost: Mapping[str, float] | None
-    gate: Gate | None  # its key's, from submission until it is out
-    use: Charge | None  # while it is granted or running under a rate
-    task: Task  # while it runs
-    started: float | None  # when this attempt did
-    # Admission sets the rest:
-    seq: int
-    entry: Entry  # its place in a line, while it is delayed, parked or waiting
-    since: float  # when this attempt began to wait
+    may_wait = True  # false for `slot(wait=False)`
 
-    patient = True  # False if it is to be refused rather than wait
+    seq: int  # breaks ties of rank, by arrival. Each attempt gets a new one.
+    since: float  # when this attempt began to wait
+    entry: Entry  # while it is WAITING: its place in a line
+
+    def __init__(self, submitter: Submitter, index: int | None) -> None:
+        self.submitter = submitter
+        self.index = index
+        self.state: str = NEW
+        self.attempt = 1
+        self.error: BaseException | None = None  # once it has ended, why it did not succeed
+        self.started: float | None = None  # when this attempt began, if known
+        self.task: Task = None  # while it is RUNNING: the task that must finish it, if known
+        self.key_state: KeyState | None = None  # from submission to the end, if it has a key
+        self.lane: Lane | None = None  # while it is WAITING at its key, not in its submitter's line
+        self.charge: Charge | None = None  # while it is GRANTED or RUNNING under a local rate
 
     @property
     def id(self) -> Hashable:
@@ -85,79 +113,94 @@ class Ticket:
         return self.rank, self.seq
 
     def view(self, index: int | None) -> RunningJob:
-        correct = partial(self.share.correct, self)
-        return RunningJob(index, self.id, self.attempt, self.key, -self.rank, correct)
+        return RunningJob(index, self.id, self.attempt, self.key, -self.rank, self._correct_cost)
+
+    def _correct_cost(self, amounts: Mapping[str, float]) -> None:
+        scheduler = self.submitter.scheduler
+        if scheduler.loop.is_current() or self.state != RUNNING:
+            scheduler.correct_cost(self, amounts)
+        else:  # from the thread of an in_thread job
+            anyio.from_thread.run_sync(scheduler.correct_cost, self, amounts)
 
     def interrupt(self, reason: Exception, within: float = math.inf) -> None:
-        """Cancel the running attempt, which then fails with `reason`."""
+        """If it is running, cancel the attempt, which then ends with `reason`."""
         raise NotImplementedError
 
 
-class Gate:
-    """One key's limits. It lives while it has tickets, or a pause or rate to remember."""
+class Counts:
+    """The tallies of a whole limiter, or of one submitter. Only the scheduler changes them."""
 
-    __slots__ = ("blocker", "holders", "key", "lanes", "meters", "paused_until", "timer", "users")
+    __slots__ = (
+        "active",
+        "audience",
+        "cancelled",
+        "failed",
+        "pending",
+        "starting",
+        "succeeded",
+        "used",
+    )
 
-    def __init__(self, key: Hashable, meters: Meters | None) -> None:
-        self.key = key
-        self.meters = meters
-        self.paused_until = -math.inf
-        self.users = 0
-        self.holders: dict[Ticket, None] = {}
-        self.lanes: dict[Share, Line[Ticket]] = {}  # never an empty one
-        self.blocker: tuple[float, int] | None = None  # the place of the best ticket refused
-        self.timer: Entry | None = None  # to reopen it or, without users, to forget it
+    def __init__(self) -> None:
+        self.pending = 0  # tickets in a PENDING state
+        self.active = 0  # GRANTED or RUNNING
+        self.starting = 0  # GRANTED
+        self.used = 0  # how much of the cap is taken
+        self.succeeded = self.failed = self.cancelled = 0
+        self.audience: Audience | None = None  # while anyone listens
 
 
-class Share(Board, ABC):
-    """One source of tickets: a map, a queue, or a limiter's direct callers.
+class Submitter(Counts):
+    """One source of tickets: a map, a queue, or all of a limiter's direct callers.
 
-    It has a cap and a pause of its own, which admission takes in the same step as the rest.
+    It has a cap and a pause of its own, which the scheduler applies in the same step as the
+    limiter's. The scheduler talks back through the callbacks. The first three are called in the
+    middle of a change, so they may wake or start a task, but not call the scheduler or a user.
+
+    Args:
+        on_granted: Get some task to begin this ticket.
+        on_changed: This ticket is pending anew or was withdrawn. With None, the cap has changed.
+        clock_watcher: Offer a parked task that could watch the clock. See `alarm`.
+        on_ended: This ticket's state and error are final. It may call anything.
+        before_clear: The limiter is about to withdraw all that waits. It may call anything.
     """
 
-    __slots__ = ("cap", "delayed", "follows", "gates", "line", "paused", "turn", "used")
-
-    weighted = False  # whether `cap` counts weights, or jobs
-
-    def __init__(self, cap: float = math.inf, *, follows: bool = False) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        cap: float | None = math.inf,
+        *,
+        weighted: bool = False,
+        on_granted: Callable[[Any], None],
+        on_changed: Callable[[Any], None],
+        clock_watcher: Callable[[], ClockWatcher | None],
+        on_ended: Callable[[Any], None] | None = None,
+        before_clear: Callable[[], None] | None = None,
+    ) -> None:
         super().__init__()
-        self.cap = cap
-        self.follows = follows  # whether `cap` tracks the limiter's
-        self.used = 0
+        self.scheduler = scheduler
+        self.on_granted, self.on_changed, self.on_ended = on_granted, on_changed, on_ended
+        self.clock_watcher, self.before_clear = clock_watcher, before_clear
+        self.weighted = weighted  # whether a ticket takes its weight out of `cap`, or just 1
+
+        # The scheduler's
+        self.cap = DEFAULT_CAP if cap is None else cap
+        self.follows_limiter = cap is None  # whether `cap` is the limiter's, where that has one
         self.paused = False
+        self.pause_timer: Entry | None = None  # while it is paused for a limited time
+        self.backing_off: dict[Ticket, Entry] = {}  # each with its timer
+        # An ASKING ticket has room set aside in `used` until its key turns out to be busy. Those
+        # that have room are in `reserved`, last in order first, and `asking` gives the entry.
+        self.asking: dict[Ticket, Entry | None] = {}
+        self.reserved: Line[Ticket] = Line()
+
+        # `Order`'s
         self.line: Line[Ticket] = Line()
-        self.turn: Entry | None = None  # its place among the shares; no worse than its line's
-        self.gates: dict[Gate, None] = {}  # those where it has a lane
-        self.delayed: dict[Ticket, None] = {}
-
-    @abstractmethod
-    def granted(self, ticket: Any) -> None:
-        """Get someone to start `ticket`. Must not call admission."""
-
-    @abstractmethod
-    def dropped(self, ticket: Any, error: Exception) -> None:
-        """`ticket` has left admission without starting."""
-
-    @abstractmethod
-    def sleeper(self) -> Sleeper | None:
-        """A task of this share that can watch the clock."""
-
-    @abstractmethod
-    def correct(self, ticket: Any, amounts: Mapping[str, float]) -> None: ...
-
-    def follow(self, cap: float) -> None:
-        """Take the limiter's cap, if it has one."""
-        self.cap = max(cap, 1) if cap < math.inf else DEFAULT_CAP
+        self.turn: Entry | None = None
+        self.lanes: dict[KeyState, Lane] = {}
+        self.keys_to_reopen: dict[KeyState, None] = {}
+        self.rate_limited_keys = 0
 
     def size(self, ticket: Ticket) -> int:
         """How much of `cap` the ticket takes."""
         return ticket.weight if self.weighted else 1
-
-    def nudge(self) -> None:
-        """It may have room for more tickets, or have new reason to be stuck."""
-
-    def requeued(self, ticket: Any) -> None:
-        """`ticket` is pending again, after a recall or a failed attempt."""
-
-    def clearing(self) -> None:
-        """The limiter is about to drop all that waits."""

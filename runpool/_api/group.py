@@ -8,14 +8,15 @@ from typing import Any, Generic, Self, TypeVar, TypeVarTuple
 import anyio.lowlevel
 from outcome import Error, Value
 
-from .._admission.ticket import FAILED, OUT
+from .._admission.ticket import ENDED
 from .._base import checks
 from .._base.checks import Seconds
-from .._base.errors import Deadlock, JobCancelled, QueueFull
+from .._base.errors import Deadlock, QueueFull
 from .._base.raising import add_notes, reraise
-from .._run.backlog import Backlog, Queued
-from .._run.handle import Job
-from .._run.options import Cost, Key, Options, Priority, Weight, options_of
+from .._run.queue_engine import QueueEngine
+from .._run.queue_job import QueueJob
+from .._values.handle import Job
+from .._values.options import Cost, JobOptions, Key, Priority, Weight, options_of
 from .._values.retry import Retry
 
 R = TypeVar("R")
@@ -38,7 +39,7 @@ class Group(Generic[R]):
 
     def __init__(
         self,
-        backlog: Backlog,
+        engine: QueueEngine,
         step: int | None,
         on_step: Callable[[list[Value[R] | Error]], object] | None,
     ) -> None:
@@ -46,14 +47,14 @@ class Group(Generic[R]):
             raise TypeError("step and on_step go together: pass both, or neither")
         if on_step is not None:
             checks.callback("on_step", on_step)
-        self._backlog = backlog
+        self._engine = engine
         self._step = 0 if step is None else checks.count("step", step)
         self._on_step = on_step
-        self._jobs: list[Queued] = []
-        self._failed: list[Queued] = []  # in order of time
+        self._jobs: list[QueueJob] = []
+        self._failed: list[QueueJob] = []  # in order of time
         self._fault: _StepFault | None = None
         self._done = 0
-        self._settled = self._reported = 0  # how many from the front have, and on_step has seen
+        self._ended = self._reported = 0  # how many from the front have, and on_step has seen
         self._strict = 0  # tasks in `await group`
         self._cancelled = self._reporting = False
 
@@ -86,7 +87,7 @@ class Group(Generic[R]):
     ) -> Job[R]:
         """Like `Queue.add`, for a job of this group."""
         options = options_of(priority, key, weight, cost, timeout, retry)
-        return self._backlog.add(fn, args, id, front, options, self._join)
+        return self._engine.add(fn, args, id, front, options, self._join)
 
     def add_all(
         self,
@@ -104,16 +105,16 @@ class Group(Generic[R]):
         Raises:
             QueueFull: They do not all fit under ``max_pending``. None of them will run.
         """
-        options = Options(priority, key, weight, cost, timeout, retry)
+        options = JobOptions(priority, key, weight, cost, timeout, retry)
         fns = list(fns)
         for fn in fns:
-            self._backlog.check(fn, None)
+            self._engine.check(fn, None)
         if not self._cancelled:  # else its jobs take no room
-            self._backlog.check_room(len(fns))
+            self._engine.check_room(len(fns))
         first = len(self._jobs)
         try:
             for fn in fns:
-                self._backlog.add(fn, (), None, False, options, self._join)
+                self._engine.add(fn, (), None, False, options, self._join)
         except QueueFull:  # a limiter or their weights kept them out of the free slots
             self._take_back(first)
             raise
@@ -155,63 +156,63 @@ class Group(Generic[R]):
     async def _finish(self) -> None:
         await anyio.lowlevel.checkpoint()
         while True:
-            while self._settled < len(self._jobs):
-                await self._jobs[self._settled].settle()
+            while self._ended < len(self._jobs):
+                await self._jobs[self._ended].wait()
             self._report(at_least=1)
-            if self._settled == len(self._jobs):  # else on_step has added more
+            if self._ended == len(self._jobs):  # else on_step has added more
                 break
         if self._fault is not None:
-            self._backlog.unreceived.discard(self._fault)
+            self._engine.unreceived.discard(self._fault)
             reraise(self._fault.error)
 
-    def _join(self, job: Queued) -> None:
+    def _join(self, job: QueueJob) -> None:
         self._jobs.append(job)
-        job.on_settled = self._on_settled
+        job.on_ended = self._on_ended
         if self._cancelled:
-            self._backlog.dropped(job, JobCancelled("its group had been cancelled"))
+            self._engine.cancel([job], "its group had been cancelled")
 
     def _take_back(self, first: int) -> None:
         """Cancel and forget the jobs from position `first` on, none of which has begun."""
         added = self._jobs[first:]
         # One whose options were at fault has already failed, and stays to be received.
-        self._jobs[first:] = [job for job in added if job.state > OUT]
+        self._jobs[first:] = [job for job in added if job.state in ENDED]
         for job in added:
-            job.on_settled = None
-        self._backlog.cancel(added, "the queue had no room for the jobs added with it")
+            job.on_ended = None
+        self._engine.cancel(added, "the queue had no room for the jobs added with it")
         self._advance()
 
     def _advance(self) -> None:
-        while self._settled < len(self._jobs) and self._jobs[self._settled].state > OUT:
-            self._settled += 1
+        while self._ended < len(self._jobs) and self._jobs[self._ended].state in ENDED:
+            self._ended += 1
 
     def _cancel(self, reason: str) -> None:
         self._cancelled = True
-        self._backlog.cancel(self._jobs[self._settled :], reason)
+        self._engine.cancel(self._jobs[self._ended :], reason)
 
-    def _on_settled(self, job: Queued) -> None:
+    def _on_ended(self, job: QueueJob) -> None:
         self._done += 1
         self._advance()
-        if job.state == FAILED:
+        if job.status == "failed":
             self._failed.append(job)
             if self._strict and not self._cancelled:
                 self._cancel("another job of its group failed")
         self._report(at_least=self._step)
 
     def _report(self, at_least: int) -> None:
-        while self._on_step and self._settled - self._reported >= at_least and not self._reporting:
-            start, self._reported = self._reported, min(self._reported + self._step, self._settled)
+        while self._on_step and self._ended - self._reported >= at_least and not self._reporting:
+            start, self._reported = self._reported, min(self._reported + self._step, self._ended)
             self._reporting = True
             try:
                 outcomes = [_outcome(job) for job in self._jobs[start : self._reported]]
                 checks.call("on_step", self._on_step, outcomes)
             except Exception as error:
                 self._fault = _StepFault(error)
-                self._backlog.unreceived.add(self._fault, "on_step")
+                self._engine.unreceived.add(self._fault, "on_step")
                 self.cancel()
             finally:
                 self._reporting = False
 
 
-def _outcome(job: Queued) -> Value[Any] | Error:
+def _outcome(job: QueueJob) -> Value[Any] | Error:
     error = job.receive()
     return Value(job.value) if error is None else Error(error)

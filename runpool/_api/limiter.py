@@ -9,23 +9,21 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
 from types import TracebackType
 from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, overload
 
-from .._admission.scheduler import Admission
+from .._admission.limits import LocalLimits
+from .._admission.scheduler import Scheduler
 from .._admission.slots import Slots, Tokens, is_tokens
 from .._base import checks
 from .._base.checks import Seconds
-from .._base.errors import JobCancelled
-from .._base.loops import protected
 from .._run.callers import Callers, Slot
-from .._run.options import Cost, Key, Options, Priority, Weight, options_of
+from .._run.job import check_job_function, mark_wrapped
 from .._values.events import Event, Statistics
+from .._values.options import Cost, JobOptions, Key, Priority, Weight, options_of
 from .._values.rates import Rates, bucket_for, rate_list
 from .._values.retry import Retry
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
-
-_WRAPPED_BY = "_runpool_limiters"
 
 
 class Decorator(Protocol):
@@ -35,9 +33,9 @@ class Decorator(Protocol):
 class BaseLimiter:
     """The ways to run a job through a `Limiter` or a `RedisLimiter`."""
 
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
-        self._callers = Callers(admission)
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._callers = Callers(scheduler)
 
     @overload
     def __call__(
@@ -83,17 +81,16 @@ class BaseLimiter:
         The wrapper keeps the name, docstring and signature, and works on methods. The
         options are those of `run`.
         """
-        options = Options(priority, key, weight, cost, timeout, retry)
+        options = JobOptions(priority, key, weight, cost, timeout, retry)
 
         def wrap(fn: Any) -> Any:
-            checks.function(fn)
-            refuse_wrapped(fn, self)
+            check_job_function(fn, self._scheduler)
 
             @functools.wraps(fn)
             async def limited(*args: Any, **kwargs: Any) -> Any:
                 return await self._callers.run(options, fn, args, kwargs)
 
-            setattr(limited, _WRAPPED_BY, (*_limiters_of(fn), self))
+            mark_wrapped(limited, fn, self._scheduler)
             return limited
 
         return wrap if fn is ... else wrap(fn)
@@ -127,8 +124,7 @@ class BaseLimiter:
             JobCancelled: ``clear_queue()`` was called while it waited.
             Deadlock: Every slot is held by a task that waits for this limiter.
         """
-        checks.function(fn)
-        refuse_wrapped(fn, self)
+        check_job_function(fn, self._scheduler)
         options = options_of(priority, key, weight, cost, timeout, retry)
         return await self._callers.run(options, fn, args, None)  # type: ignore[no-any-return]
 
@@ -151,60 +147,44 @@ class BaseLimiter:
     def __aenter__(self) -> Coroutine[Any, Any, None]:
         return self._callers.enter(sys._getframe(1).f_code)
 
-    @protected
-    async def __aexit__(
+    def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        job = self._callers.entered()
-        if job.guard is None:
-            job.leave(error)
-        else:
-            await job.leave_guarded(error)
+    ) -> Coroutine[Any, Any, None]:
+        return self._callers.leave(error)
 
     @property
     def active_count(self) -> int:
         """How many jobs hold a slot, in this process."""
-        return self._admission.active
+        return self._scheduler.total.active
 
     @property
     def pending_count(self) -> int:
         """How many jobs wait for a slot, in this process, those backing off included."""
-        return self._admission.pending
+        return self._scheduler.total.pending
 
     def clear_queue(self) -> int:
         """Make each waiter in this process, a waiting map too, raise `JobCancelled`.
 
         Running jobs go on. Returns how many jobs were waiting.
         """
-        admission = self._admission
-        admission.bind()
-        for share in list(admission.shares):
-            share.clearing()
-        waiting = [ticket for share in admission.shares for ticket in admission.waiting(share)]
-        admission.drop({each: JobCancelled("the limiter's queue was cleared") for each in waiting})
-        return len(waiting)
+        self._scheduler.bind()
+        return self._scheduler.clear()
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call ``callback`` with each `Event` in this process, until the result is called.
 
         An error in the callback is logged, and harms no job.
         """
-        return self._admission.subscribe(self._admission, callback)
+        return self._scheduler.reporter.subscribe(self._scheduler.total, callback)
 
 
-def _limiters_of(fn: object) -> tuple[BaseLimiter, ...]:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    found = getattr(fn, _WRAPPED_BY, ())
-    return found if isinstance(found, tuple) else ()
-
-
-def refuse_wrapped(fn: object, limiter: BaseLimiter) -> None:
-    if limiter in _limiters_of(fn):
-        raise ValueError(
-            "fn is already wrapped by this limiter, so each job would need two of its slots: "
-            "pass the plain function, or leave the limiter out here"
-        )
+def scheduler_of(limiter: object) -> Scheduler | None:
+    if limiter is None or isinstance(limiter, BaseLimiter):
+        return None if limiter is None else limiter._scheduler
+    raise TypeError(
+        f"limiter must be a Limiter or a connected RedisLimiter, got {checks.show(limiter)}"
+        ": a number goes in concurrency=, and a Rate or CapacityLimiter in a Limiter(...)"
+    )
 
 
 class Limiter(BaseLimiter):
@@ -236,14 +216,13 @@ class Limiter(BaseLimiter):
     ) -> None:
         tokens: Any = concurrency if is_tokens(concurrency) else None
         cap = checks.cap("concurrency", concurrency) if tokens is None else math.inf
-        super().__init__(
-            Admission(
-                Slots(cap, tokens),
-                rate_list("rate", rate),
-                math.inf if per_key is None else checks.cap("per_key", per_key),
-                rate_list("per_key_rate", per_key_rate),
-            )
+        self._limits = LocalLimits(
+            Slots(cap, tokens),
+            rate_list("rate", rate),
+            math.inf if per_key is None else checks.cap("per_key", per_key),
+            rate_list("per_key_rate", per_key_rate),
         )
+        super().__init__(Scheduler(self._limits))
         self._rate = rate
 
     def __repr__(self) -> str:
@@ -256,49 +235,47 @@ class Limiter(BaseLimiter):
     @property
     def concurrency(self) -> float:
         """The cap. Raising it starts waiters at once; lowering it lets running jobs finish."""
-        return self._admission.cap
+        return self._limits.cap
 
     @concurrency.setter
     def concurrency(self, value: float) -> None:
         cap = checks.cap("concurrency", value)
-        self._admission.bind()
-        self._admission.resize(cap)
+        self._scheduler.bind()
+        self._scheduler.change_limits(lambda _: self._limits.set_cap(cap))
 
     @property
     def rate(self) -> Rates:
         """The rates. Setting them reschedules the waiters, and past use still counts."""
-        return list(self._admission.rates) if isinstance(self._rate, list) else self._rate
+        return list(self._limits.rates) if isinstance(self._rate, list) else self._rate
 
     @rate.setter
     def rate(self, value: Rates) -> None:
         rates = rate_list("rate", value)
-        self._admission.bind()
+        self._scheduler.bind()
         self._rate = value
-        self._admission.set_rates(rates)
+        change = functools.partial(self._limits.set_rates, rates, self._scheduler.holders)
+        self._scheduler.change_limits(change, afresh=True)
 
     def pause(self, seconds: Seconds | None = None) -> None:
         """Start nothing for ``seconds``, or until `resume`. Running jobs go on."""
-        self._admission.bind()
-        self._admission.pause(pause_length(seconds))
+        self._scheduler.bind()
+        self._scheduler.pause(pause_length(seconds))
 
     def resume(self) -> None:
         """End a pause, that of a `RetryAfter` without a key included."""
-        self._admission.bind()
-        self._admission.resume()
+        self._scheduler.bind()
+        self._scheduler.resume()
 
     def refill(self, amount: float, *, unit: str | None = None) -> None:
         """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""
-        bucket = bucket_for(self._admission.rates, unit)
+        bucket = bucket_for(self._limits.rates, unit)
         amount = checks.amount("amount", amount, zero=True)
-        self._admission.bind()
-        self._admission.refill(bucket, amount)
+        self._scheduler.bind()
+        self._scheduler.change_limits(functools.partial(self._limits.refill, bucket, amount))
 
     def statistics(self) -> Statistics:
         """A frozen snapshot of its counts and state. Any thread may ask for one."""
-        admission = self._admission
-        if admission.loop.is_current():
-            admission.keys.expiry.fire(admission.clock.now())
-        return admission.statistics(admission)
+        return self._scheduler.reporter.statistics(self._scheduler.total)
 
 
 def pause_length(seconds: Seconds | None) -> float:

@@ -5,38 +5,26 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Awaitable, Callable, Hashable
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, TypeVarTuple
 
-import anyio.lowlevel
 from outcome import Error, Value
 
-from .._admission.ticket import DELAYED, Ticket
+from .._admission.order import pending
+from .._admission.ticket import BACKING_OFF, Ticket
 from .._base import checks
 from .._base.checks import Seconds
-from .._base.errors import QueueClosed
 from .._base.loops import protected
-from .._base.waits import Waiters
-from .._run.backlog import Backlog
-from .._run.handle import Job
-from .._run.options import Cost, Key, Priority, Weight, options_of
-from .._values.events import Event, Statistics
+from .._run.queue_engine import QueueEngine
+from .._values.events import Event, QueueStatistics
+from .._values.handle import Job
+from .._values.options import Cost, Key, Priority, Weight, options_of
 from .._values.retry import Retry, check_retry
 from .group import Group
-from .limiter import BaseLimiter, pause_length
+from .limiter import BaseLimiter, pause_length, scheduler_of
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
-
-
-@dataclass(frozen=True, slots=True)
-class QueueStatistics(Statistics):
-    """`Statistics`, with the mean seconds that finished jobs' last attempts waited and ran."""
-
-    mean_wait: float
-    mean_run: float
 
 
 class Queue:
@@ -79,20 +67,19 @@ class Queue:
     ) -> None:
         if on_error is not None:
             checks.callback("on_error", on_error)
-        self._backlog = Backlog(
+        self._engine = engine = QueueEngine(
             concurrency,
-            limiter,
+            scheduler_of(limiter),
             math.inf if max_pending is None else checks.cap("max_pending", max_pending),
             checks.choice("overflow", overflow, "raise", "evict") == "evict",
             checks.flag("fail_fast", fail_fast),
             on_error,
         )
-        self._backlog.retry = check_retry(retry)
+        self._scheduler, self._submitter = engine.scheduler, engine.submitter
+        engine.pool.workers.retry = check_retry(retry)
         self.timeout = timeout
-        self._first_pause = math.inf if checks.flag("paused", paused) else 0.0
-        self._backlog.paused = paused
-        self._block: AbstractAsyncContextManager[anyio.CancelScope] | None = None
-        self._closing: dict[Waiters, None] = {}  # those in `wait_until`
+        if checks.flag("paused", paused):
+            engine.pause(math.inf)
 
     def __repr__(self) -> str:
         return (
@@ -102,38 +89,14 @@ class Queue:
 
     @protected
     async def __aenter__(self) -> Self:
-        backlog = self._backlog
-        if self._block is not None:
-            raise RuntimeError("a Queue can be entered only once: make a new one")
-        backlog.prepare()
-        self._block = backlog.serve_beside()
-        backlog.block = await self._block.__aenter__()
-        backlog.paused = False
-        if self._first_pause:
-            backlog.pause(self._first_pause)
+        await self._engine.enter()
         return self
 
     @protected
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> bool | None:
-        backlog, block = self._backlog, self._block
-        assert block is not None
-        try:
-            if error is None:
-                try:
-                    await backlog.join("leaving the block")
-                except BaseException as late:
-                    if not await block.__aexit__(type(late), late, late.__traceback__):
-                        raise
-                    return None
-                backlog.close()
-            return await block.__aexit__(kind, error, _)
-        finally:
-            backlog.block = None
-            backlog.unpause()
-            for waiters in self._closing:
-                waiters.wake()
+    ) -> None:
+        await self._engine.leave(error)
 
     def add(
         self,
@@ -166,9 +129,8 @@ class Queue:
             QueueClosed: The block has ended, or has not begun.
         """
         options = options_of(priority, key, weight, cost, timeout, retry)
-        return self._backlog.add(fn, args, id, front, options)
+        return self._engine.add(fn, args, id, front, options)
 
-    @protected
     async def put(
         self,
         fn: Callable[[*Args], Awaitable[R]],
@@ -184,16 +146,8 @@ class Queue:
         retry: Retry | None = None,
     ) -> Job[R]:
         """Like `add`, but wait for room under ``max_pending``, in turn with other callers."""
-        backlog = self._backlog
         options = options_of(priority, key, weight, cost, timeout, retry)
-        backlog.check(fn, id)
-        backlog.putters[turn := Waiters()] = None
-        try:
-            await backlog.room(turn)
-            return backlog.add(fn, args, id, front, options)
-        finally:
-            del backlog.putters[turn]
-            backlog.feed()
+        return await self._engine.put(fn, args, id, front, options)
 
     def group(
         self,
@@ -205,7 +159,7 @@ class Queue:
         ``on_step`` is a plain function that gets a list of each ``step`` outcomes, in the order
         added, and of the remainder once the group is awaited.
         """
-        return Group(self._backlog, step, on_step)
+        return Group(self._engine, step, on_step)
 
     async def join(self) -> None:
         """Wait until nothing is waiting, running or backing off.
@@ -213,7 +167,7 @@ class Queue:
         Raises:
             Deadlock: The caller is one of the queue's jobs, or has paused it while jobs wait.
         """
-        await self._backlog.join("join()")
+        await self._engine.join("join()")
 
     async def wait_until(self, predicate: Callable[[QueueStatistics], object]) -> QueueStatistics:
         """Wait for statistics of which ``predicate`` is true, and return them.
@@ -224,116 +178,72 @@ class Queue:
             QueueClosed: The queue closed first.
         """
         checks.callback("predicate", predicate)
-        backlog, waiters = self._backlog, Waiters()
-        found: list[Value[QueueStatistics] | Error] = []
-
-        def look() -> None:
-            try:
-                if not found and checks.call("predicate", predicate, now := self.statistics()):
-                    found.append(Value(now))
-            except Exception as error:
-                found.append(Error(error))
-            if found:
-                waiters.wake()
-
-        unwatch = backlog.admission.listen(backlog, lambda t: backlog.watchers.update({t: look}))
-        self._closing[waiters] = None
-        try:
-            look()
-            await anyio.lowlevel.checkpoint()
-            if not found and backlog.block is not None:
-                await waiters.wait(backlog.loop)
-        finally:
-            unwatch()
-            del self._closing[waiters]
-        if not found:
-            raise QueueClosed("the queue is closed, and the predicate never became true")
-        return found.pop().unwrap()
+        return await self._engine.wait_until(predicate)
 
     @property
     def active_count(self) -> int:
         """How many jobs hold a slot."""
-        return self._backlog.active
+        return self._submitter.active
 
     @property
     def pending_count(self) -> int:
         """How many jobs wait for a slot, those backing off included."""
-        return self._backlog.pending
+        return self._submitter.pending
 
     @property
     def concurrency(self) -> float:
         """The queue's own cap. Lowering it lets running jobs finish."""
-        return self._backlog.cap
+        return self._submitter.cap
 
     @concurrency.setter
     def concurrency(self, value: float) -> None:
-        backlog, cap = self._backlog, checks.cap("concurrency", value)
-        if backlog.open:
-            backlog.admission.resize(cap, backlog)
-        else:
-            backlog.cap, backlog.follows = cap, False
+        self._scheduler.set_submitter_cap(self._submitter, checks.cap("concurrency", value))
 
     @property
     def timeout(self) -> float | None:
         """The timeout of attempts that start from now on, for jobs that set none."""
-        return self._backlog.timeout
+        return self._engine.pool.workers.timeout
 
     @timeout.setter
     def timeout(self, value: Seconds | None) -> None:
-        self._backlog.timeout = checks.timeout(value)
+        self._engine.pool.workers.timeout = checks.timeout(value)
 
     def pause(self, seconds: Seconds | None = None) -> None:
         """Start nothing for ``seconds``, or until `resume`. The limiter's other users go on."""
-        length = pause_length(seconds)
-        if self._backlog.open:
-            self._backlog.pause(length)
-        elif self._block is None:
-            self._first_pause = max(self._first_pause, length)
-            self._backlog.paused = True
+        self._engine.pause(pause_length(seconds))
 
     def resume(self) -> None:
         """End a pause. Without a limiter, that of a `RetryAfter` too."""
-        backlog = self._backlog
-        self._first_pause = 0.0
-        backlog.unpause()
-        if backlog.open:
-            backlog.admission.resume() if backlog.private else backlog.admission.dispatch()
+        self._engine.resume()
 
     def clear(self, n: int | None = None) -> int:
         """Cancel all waiting jobs, or the next ``n``. Returns how many."""
-        backlog = self._backlog
-        waiting: list[Any] = backlog.admission.waiting(backlog)
+        waiting: list[Any] = pending(self._submitter)
         if n is not None:
             most = checks.number("n", n, "a whole number from 0", lambda n: n >= 0 and n % 1 == 0)
             waiting = heapq.nsmallest(int(most), waiting, key=_place)
-        return backlog.cancel(waiting, "the queue was cleared")
+        return self._engine.cancel(waiting, "the queue was cleared")
 
     def cancel(self, id: Hashable) -> bool:
         """Cancel the job with this id. Returns False if no live job has it."""
-        job = self._backlog.named.get(checks.key(id, "id"))
+        job = self._engine.find(id)
         return job is not None and job.cancel()
 
     def jobs(self) -> list[Job[Any]]:
         """The running jobs, then the waiting ones in order."""
-        backlog = self._backlog
-        jobs: list[Any] = [job for job in backlog.admission.holders if job.share is backlog]
-        return jobs + sorted(backlog.admission.waiting(backlog), key=_place)
+        jobs: list[Any] = [
+            job for job in self._scheduler.holders if job.submitter is self._submitter
+        ]
+        return jobs + sorted(pending(self._submitter), key=_place)
 
     def statistics(self) -> QueueStatistics:
-        """A frozen snapshot of its counts and state."""
-        backlog = self._backlog
-        ran = backlog.ran or 1
-        counts = backlog.admission.statistics(backlog)
-        return QueueStatistics(
-            **{name: getattr(counts, name) for name in Statistics.__match_args__},
-            mean_wait=backlog.total_wait / ran,
-            mean_run=backlog.total_run / ran,
-        )
+        """A frozen snapshot of its counts and state. Any thread may ask for one."""
+        return self._engine.statistics()
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call ``callback`` with each `Event` of this queue, until the result is called."""
-        return self._backlog.admission.subscribe(self._backlog, callback)
+        return self._scheduler.reporter.subscribe(self._submitter, callback)
 
 
 def _place(ticket: Ticket) -> tuple[bool, tuple[float, int]]:
-    return ticket.state == DELAYED, ticket.place
+    return ticket.state == BACKING_OFF, ticket.place

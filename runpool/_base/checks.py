@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Hashable, Mapping
 from datetime import timedelta
 from functools import partial
-from types import FunctionType, MethodType
+from types import CoroutineType, FunctionType, MethodType
 from typing import Any, TypeAlias
 
 Seconds: TypeAlias = float | timedelta
@@ -154,10 +154,13 @@ def callback(name: str, value: object) -> None:
         )
 
 
-def call(name: str, fn: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-    """Call a callback, refusing the lambda that hides an async function."""
-    result = fn(*args, **kwargs)
-    if inspect.iscoroutine(result):
+def call(name: str, fn: Callable[..., Any], /, *args: object) -> Any:
+    return not_coroutine(name, fn(*args))
+
+
+def not_coroutine(name: str, result: Any) -> Any:
+    """Pass on a callback's result, refusing the lambda that hides an async function."""
+    if type(result) is CoroutineType:
         result.close()
         raise TypeError(f"{name} must be a plain function, but it returned a coroutine")
     return result

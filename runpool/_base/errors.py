@@ -64,7 +64,7 @@ class RetryAfter(RunpoolError):
         super().__init__(value)
         self.value = value
         self.seconds = _seconds_from(value)
-        self._obeyed = False  # set once a limiter has paused for it
+        self._paused_a_limiter = False
 
     def __str__(self) -> str:
         return f"asked to wait {self.seconds:g} s"

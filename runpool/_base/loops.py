@@ -48,7 +48,7 @@ def _mark_for_trio() -> None:
 
 
 class Waker(ABC):
-    """Wakes one task. A ring that nobody waits for is lost, so wait in a loop on a condition."""
+    """Wakes one task. A call that nobody waits for is lost, so wait in a loop on a condition."""
 
     __slots__ = ()
 
@@ -71,7 +71,7 @@ class Loop:
 
     def __init__(self) -> None:
         self.held: dict[Task, list[Any]] = {}  # what each task holds; never an empty list
-        self.waits: dict[Task, Any] = {}  # see _deadlock
+        self.waits: dict[Task, Any] = {}  # see `waits`
         self.doomed: set[Task] = set()  # those that a guard is about to cancel
         self.parents: dict[Task, Task] = {}  # for each worker, the task that opened its pool
 
@@ -259,10 +259,12 @@ class Clock:
         self.loop = NO_LOOP
         self.now = NO_LOOP.time
         self._offset = 0.0  # our time minus the loop's
-        self._skew: float | None = None  # our time minus real time, once a reading is kept
+        self._skew: float | None = (
+            None  # our time minus real time, once `carry_over` has been called
+        )
 
-    def keep(self, now: float) -> None:
-        """Note that this reading is stored somewhere, and must mean the same on the next loop."""
+    def carry_over(self, now: float) -> None:
+        """Note that readings up to `now` are stored, and must mean the same on the next loop."""
         self._skew = now - time.monotonic()
 
     def between_loops(self) -> float:

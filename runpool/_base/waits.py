@@ -12,7 +12,7 @@ from typing import TypeAlias
 from .errors import Deadlock
 from .loops import Loop, Task, Waker
 
-Ends: TypeAlias = Callable[["Search"], bool]
+CanEnd: TypeAlias = Callable[["Search"], bool]
 
 # Past these bounds a search gives the wait the benefit of the doubt.
 _DEEPEST = 100
@@ -28,31 +28,31 @@ class Search:
         self._stuck: set[Hashable] = set()  # so long as all on the path are
         self._steps = 0
 
-    def finishes(self, task: Task) -> bool:
+    def can_finish(self, task: Task) -> bool:
         """Whether `task` can get to the end of its job."""
         wait = self._waits.get(task)
-        return wait is None or task in self._doomed or self._follow(task, wait[0])
+        return wait is None or task in self._doomed or self._visit(task, wait[0])
 
-    def frees(self, cap: Hashable, missing: float, holders: Iterable[tuple[Task, int]]) -> bool:
+    def can_free(self, cap: Hashable, missing: float, holders: Iterable[tuple[Task, int]]) -> bool:
         """Whether the `holders` of `cap` that can finish hold `missing` slots between them."""
 
         def enough(_: Search) -> bool:
             freed = 0
             for task, slots in holders:
-                if self.finishes(task) and (freed := freed + slots) >= missing:
+                if self.can_finish(task) and (freed := freed + slots) >= missing:
                     return True
             return False
 
-        return missing <= 0 or self._follow((cap, missing), enough)
+        return missing <= 0 or self._visit((cap, missing), enough)
 
-    def _follow(self, node: Hashable, ends: Ends) -> bool:
+    def _visit(self, node: Hashable, can_end: CanEnd) -> bool:
         if node in self._path or node in self._stuck:
             return False
         self._steps += 1
         if len(self._path) > _DEEPEST or self._steps > _MOST_STEPS:
             return True
         self._path.add(node)
-        found = ends(self)
+        found = can_end(self)
         self._path.remove(node)
         if found:
             self._stuck.clear()
@@ -61,10 +61,10 @@ class Search:
         return found
 
 
-def watch(loop: Loop, task: Task, ends: Ends, fail: Callable[[Deadlock], object]) -> None:
+def watch(loop: Loop, task: Task, can_end: CanEnd, fail: Callable[[Deadlock], object]) -> None:
     """Record that `task` starts to wait. It must take itself out of `loop.waits` afterwards."""
     if task in loop.held:
-        loop.waits[task] = ends, fail
+        loop.waits[task] = can_end, fail
         review(loop, [task])
 
 
@@ -80,7 +80,7 @@ def waker_for(loop: Loop, task: Task) -> Waker:
 def review(loop: Loop, tasks: Iterable[Task]) -> None:
     """Fail the waits of those `tasks` that are stuck."""
     for task in tasks:
-        if task in loop.waits and not Search(loop).finishes(task):
+        if task in loop.waits and not Search(loop).can_finish(task):
             _, fail = loop.waits.pop(task)
             fail(
                 Deadlock(
@@ -103,7 +103,7 @@ class Waiters:
         for waker in self.wakers.values():
             waker.wake()
 
-    async def wait(self, loop: Loop, ends: Ends | None = None) -> None:
+    async def wait(self, loop: Loop, can_end: CanEnd | None = None) -> None:
         task = loop.task()
         waker = self.wakers[task] = waker_for(loop, task)
         stuck: list[Deadlock] = []
@@ -113,8 +113,8 @@ class Waiters:
             waker.wake()
 
         try:
-            if ends is not None:
-                watch(loop, task, ends, fail)
+            if can_end is not None:
+                watch(loop, task, can_end, fail)
             if not stuck:
                 await waker.wait()
         finally:

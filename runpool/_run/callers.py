@@ -2,221 +2,218 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from contextvars import copy_context
+from functools import partial
 from types import CodeType, TracebackType
 from typing import Any
 
 import anyio
 
-from .._admission.scheduler import Admission
-from .._admission.ticket import ASKING, CANCELLED, FAILED, GRANTED, OUT, RUNNING, SUCCEEDED
-from .._base import waits as deadlock
-from .._base.loops import Waker, overdue, protected
-from .._base.raising import reraise, without_cancellation
+from .._admission import deadlock
+from .._admission.order import fronts
+from .._admission.scheduler import Scheduler
+from .._admission.ticket import (
+    ASKING,
+    ENDED,
+    GRANTED,
+    NOT_BEGUN,
+    PENDING,
+    RUNNING,
+    SUCCEEDED,
+    Submitter,
+)
+from .._base import waits
+from .._base.loops import Task, Waker, overdue, protected
+from .._base.raising import reraise
 from .._values.events import RunningJob
+from .._values.options import DEFAULT_OPTIONS, JobOptions
+from .attempt import finish_raised
 from .guard import new_guard
-from .job import Source, Work, running
-from .options import PLAIN, Options
-
-_BARE = object()  # stands for the function of an `async with limit` block
+from .job import JobRecord, running
+from .stepping import Steps
 
 
-def _by_hand(code: CodeType) -> bool:
-    """Whether `code` enters blocks otherwise than with an `async with` statement.
+class Call(JobRecord):
+    """A job whose caller waits for the grant itself."""
 
-    It may then be passing the slot on to another task, so its next wait is no sign of a deadlock.
-    """
-    return "__aenter__" in code.co_names or code.co_name == "enter_async_context"
+    __slots__ = ("caller", "may_wait", "waker")
 
-
-class Call(Work):
-    """A job whose caller waits for the grant itself. One without a context is a block."""
-
-    __slots__ = ("in_statement", "patient", "waker")
-
-    share: Callers
+    caller: Task  # the task that began its latest attempt
+    may_wait: bool
     waker: Waker
-    patient: bool
-    in_statement: bool  # false for a block that some other task may be the one to leave
 
     @property
-    def asleep(self) -> bool:
-        return self.state < GRANTED
-
-    def submit(self, front: bool = False, kwargs: Mapping[str, Any] | None = None) -> None:
-        admission = self.share.admission
-        admission.claim()
-        try:
-            self.waker = admission.loop.waker()
-            super().submit(front, kwargs)
-        finally:
-            admission.claims -= 1
-
-    @protected
-    async def admitted(self, submit: bool = False) -> None:
-        """Wait for the grant and begin. If this raises, the job is over and holds nothing."""
-        admission = self.share.admission
-        if submit:
-            self.submit()
-        loop = admission.loop
-        task = loop.task()
-        try:
-            if self.state == GRANTED:
-                await loop.checkpoint()
-            while self.state < GRANTED:
-                if not self.patient and self.state != ASKING:
-                    admission.drop({self: anyio.WouldBlock()})
-                elif task in loop.held and task not in loop.waits and self.patient:
-                    self.waker = deadlock.waker_for(loop, task)
-                    deadlock.watch(loop, task, functools.partial(admission.ends, self), self._drop)
-                else:
-                    await admission.wait(self)
-            while loop.doomed and loop.is_doomed(task):
-                await loop.checkpoint()
-            await loop.checkpoint_if_cancelled()
-        except BaseException:
-            if self.state <= GRANTED:
-                admission.withdraw(self)
-                self.end(CANCELLED, None)
-                admission.publish()
-            raise
-        finally:
-            if loop.waits:
-                loop.waits.pop(task, None)
-        if self.state != GRANTED:
-            reraise(self.take_error())
-        self.task = task if self.in_statement else None
-        loop.held.setdefault(task, []).append(self)
-        self.value = task
-        admission.begin(self)
-        if self.context is None:
-            if self.use is not None:
-                admission.stamp(self)
-            if admission.revocable:
-                self.guard = await new_guard(loop).__aenter__()
-
-    def _drop(self, error: Exception) -> None:
-        self.share.admission.drop({self: error})
-
-    async def leave_guarded(self, error: BaseException | None) -> None:
-        """End a block that could have lost its slot, and raise the reason if it did."""
-        assert self.guard is not None
-        guard, self.guard, lost = self.guard, None, None
-        try:
-            await guard.__aexit__()
-            ours = self.error is not None and not guard.cancelled_from_outside()
-            cancelled = self.share.admission.loop.cancelled
-            if ours and error is not None and without_cancellation(error, cancelled) is None:
-                error = lost = self.error
-        finally:
-            self.leave(error)
-        if lost is not None:
-            raise lost
-
-    def leave(self, error: BaseException | None) -> None:
-        """End a block."""
-        admission = self.share.admission
-        admission.loop.let_go(self.value, self)
-        if error is None:
-            self.value = None
-            admission.release(self)
-            self.end(SUCCEEDED, None)
-        else:
-            self.obey(error)
-            failed = without_cancellation(error, admission.loop.cancelled) is not None
-            admission.release(self)
-            self.end(FAILED if failed else CANCELLED, error)
-            self.error = None
-        admission.publish()
+    def still_waiting(self) -> bool:
+        return self.state in PENDING
 
     def take_error(self) -> BaseException | None:
+        """Its error, which it then forgets: the traceback will lead back to this record."""
         error, self.error = self.error, None
         return error
 
 
-class Callers(Source):
-    """The share of everyone who calls a limiter directly."""
+class Callers:
+    """Everyone who calls one limiter directly. To the scheduler they are one submitter."""
 
-    def __init__(self, admission: Admission) -> None:
-        super().__init__(admission)
-        admission.shares[self] = None
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._submitter = Submitter(
+            scheduler, on_granted=_wake, on_changed=_wake, clock_watcher=self._clock_watcher
+        )
+        scheduler.attach(self._submitter)
 
-    def call(self, options: Options, fn: Any, args: tuple[Any, ...]) -> Call:
-        outer = running.get(None)
-        job = Call(self, options, fn, args, None, outer and outer[1])
-        job.patient = job.in_statement = True
+    def _clock_watcher(self) -> Any:
+        backing_off = self._submitter.backing_off
+        return next(reversed(backing_off), None) or next(fronts(self._submitter), None)
+
+    def submit(
+        self,
+        options: JobOptions,
+        may_wait: bool = True,
+        fn: Any = None,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Call:
+        scheduler, outer = self._scheduler, running.get()
+        job = Call(self._submitter, None if outer is None else outer[1], options, fn, args)
+        job.may_wait = may_wait
+        scheduler.claim()
+        try:
+            job.waker = scheduler.loop.waker()
+            job.submit(False, kwargs)
+        finally:
+            scheduler.unclaim()
         return job
 
-    def granted(self, ticket: Call) -> None:
-        ticket.waker.wake()
+    @protected
+    async def begin(self, job: Call, will_finish_it: bool = True) -> None:
+        """Wait for the grant and begin. If this raises, the job is over and holds nothing.
 
-    def dropped(self, ticket: Any, error: Exception) -> None:
-        if isinstance(error, anyio.WouldBlock):  # it never became a job
-            ticket.error = error
-        else:
-            super().dropped(ticket, error)
-        ticket.waker.wake()
+        Unless the calling task `will_finish_it`, the slot is taken to be one that will come free.
+        """
+        scheduler = self._scheduler
+        loop = scheduler.loop
+        task = loop.task()
+        try:
+            if job.state == GRANTED:
+                await loop.checkpoint()
+            while job.state in PENDING or (loop.doomed and loop.is_doomed(task)):
+                if job.state not in PENDING:
+                    await loop.checkpoint()
+                elif not job.may_wait and job.state != ASKING:
+                    scheduler.withdraw({job: anyio.WouldBlock()})
+                elif task in loop.held and task not in loop.waits and job.may_wait:
+                    job.waker = waits.waker_for(loop, task)
+                    can_finish = partial(deadlock.can_finish, job)
+                    waits.watch(loop, task, can_finish, lambda e: scheduler.withdraw({job: e}))
+                else:
+                    await scheduler.wait(job)
+            await loop.checkpoint_if_cancelled()
+        except BaseException:
+            if job.state in NOT_BEGUN:
+                scheduler.withdraw({job: None})
+            raise
+        finally:
+            if loop.waits:
+                loop.waits.pop(task, None)
+        if job.state != GRANTED:
+            reraise(job.take_error())
+        job.caller = task
+        loop.held.setdefault(task, []).append(job)
+        scheduler.begin(job, task if will_finish_it else None)
 
-    def sleeper(self) -> Any:
-        return next(reversed(self.delayed), None) or next(self.admission.fronts(self), None)
-
-    def enter(self, caller: CodeType) -> Coroutine[Any, Any, None]:
-        """Begin an `async with limit` block."""
-        job = self.call(PLAIN, _BARE, ())
-        job.in_statement = not _by_hand(caller)
-        return job.admitted(True)
-
-    def entered(self) -> Call:
-        """The job of the `async with limit` block that is being left."""
-        loop = self.admission.loop
-        job: Any
-        for job in reversed(loop.held.get(loop.task(), ())):
-            if job is not None and job.share is self and job.fn is _BARE:
-                return job  # type: ignore[no-any-return]
-        # Another task entered it, as when an async generator is closed from outside.
-        for job in self.admission.holders:
-            if job.fn is _BARE and job.state == RUNNING:
-                return job  # type: ignore[no-any-return]
-        raise RuntimeError("this limiter was left more often than it was entered")
+    # `run` and wrappers
 
     @protected
     async def run(
-        self, options: Options, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
+        self, options: JobOptions, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
     ) -> Any:
-        job = self.call(options, functools.partial(fn, **kwargs) if kwargs else fn, args)
+        job = self.submit(options, True, partial(fn, **kwargs) if kwargs else fn, args, kwargs)
         job.context = copy_context()
-        job.submit(kwargs=kwargs)
-        admission, loop = self.admission, self.admission.loop
-        while job.state < OUT:
-            await job.admitted()
-            requests, failure, finished = loop.cancel_requests(), None, False
+        scheduler, loop = self._scheduler, self._scheduler.loop
+        while job.state not in ENDED:
+            await self.begin(job)
+            requests, returned = loop.cancel_requests(), False
             try:
-                if admission.revocable or job.timeout is not None:
+                if options.timeout is None and not scheduler.limits.revocable:
+                    await Steps(job, job.caller, None)
+                    returned = True
+                else:
                     async with new_guard(loop) as job.guard:
-                        await job.run(job.context)
-                        finished = True
-                else:
-                    await job.run(job.context)
-                    finished = True
+                        job.guard.set_timeout(options.timeout)
+                        await Steps(job, job.caller, job.guard)
+                        returned = True
             except BaseException as error:
-                failure = error
-            loop.let_go(job.task, job)
-            try:
-                if failure is None or finished:
-                    job.succeed()
-                    admission.publish()
-                    reraise(failure)  # task.cancel() landed as it left the guard
-                else:
-                    native = isinstance(failure, GeneratorExit) or loop.cancel_requests() > requests
-                    job.fail(failure, stopping=native or overdue())
-                    admission.publish()
+                if returned:  # a task.cancel() has landed as it left the guard
+                    raise
+                loop.let_go(job.caller, job)
+                native = isinstance(error, GeneratorExit) or loop.cancel_requests() > requests
+                finish_raised(job, error, options.retry, stopping=native or overdue())
             finally:
-                del failure
+                if returned:
+                    loop.let_go(job.caller, job)
+                    scheduler.finish(job, SUCCEEDED)
         reraise(job.take_error())
         return job.value
+
+    # Blocks
+
+    @protected
+    async def enter(self, entered_by: CodeType | None, job: Call | None = None) -> None:
+        """Begin a block: that of `job`, or else a bare `async with limit`."""
+        if job is None:
+            job = self.submit(DEFAULT_OPTIONS, True, _BARE_BLOCK)
+        await self.begin(job, entered_by is not None and not _enters_by_hand(entered_by))
+        if job.charge is not None and job.charge.start is None:
+            self._scheduler.record_start(job)
+        if self._scheduler.limits.revocable:
+            job.guard = await new_guard(self._scheduler.loop).__aenter__()
+
+    @protected
+    async def leave(self, error: BaseException | None, job: Call | None = None) -> None:
+        """End a block. If it was cancelled for losing its slot, raise the reason."""
+        if job is None:
+            job = self._bare_block()
+        guard, lost = job.guard, False
+        try:
+            if guard is not None:
+                await guard.__aexit__()
+                lost = guard.used and not guard.cancelled_from_outside()
+        finally:
+            self._scheduler.loop.let_go(job.caller, job)
+            if error is None:
+                self._scheduler.finish(job, SUCCEEDED)
+            else:
+                finish_raised(job, error, None, stopping=not lost)
+        if error is not None and (final := job.take_error()) is not error and lost:
+            reraise(final)
+
+    def _bare_block(self) -> Call:
+        """The job of the `async with limit` block that is being left."""
+        loop = self._scheduler.loop
+        job: Any
+        for job in reversed(loop.held.get(loop.task(), ())):
+            if job is not None and job.submitter is self._submitter and job.fn is _BARE_BLOCK:
+                return job  # type: ignore[no-any-return]
+        # Another task entered it, as when an async generator is closed from outside.
+        for job in self._scheduler.holders:
+            if job.fn is _BARE_BLOCK and job.state == RUNNING:
+                return job  # type: ignore[no-any-return]
+        raise RuntimeError("this limiter was left more often than it was entered")
+
+
+_BARE_BLOCK = object()  # in place of `fn`: such a block has no object in which to keep its job
+
+
+def _enters_by_hand(code: CodeType) -> bool:
+    """Code that does not use an `async with` statement may be passing the slot to another task."""
+    return "__aenter__" in code.co_names or code.co_name == "enter_async_context"
+
+
+def _wake(job: Call) -> None:
+    job.waker.wake()
 
 
 class Slot:
@@ -224,17 +221,16 @@ class Slot:
 
     __slots__ = ("_callers", "_job", "_options", "_wait")
 
-    def __init__(self, callers: Callers, options: Options, wait: bool) -> None:
+    def __init__(self, callers: Callers, options: JobOptions, wait: bool) -> None:
         self._callers, self._options, self._wait = callers, options, wait
         self._job: Call | None = None
 
     @protected
     async def __aenter__(self) -> RunningJob:
-        if self._job is not None and self._job.state < OUT:
+        if self._job is not None and self._job.state not in ENDED:
             raise RuntimeError("this slot is already in use: call limit.slot() for each block")
-        self._job = job = self._callers.call(self._options, None, ())
-        job.patient, job.in_statement = self._wait, not _by_hand(sys._getframe(1).f_code)
-        await job.admitted(submit=True)
+        self._job = job = self._callers.submit(self._options, self._wait)
+        await self._callers.enter(sys._getframe(1).f_code, job)
         return job.view(job.index)
 
     @protected
@@ -242,7 +238,4 @@ class Slot:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         assert self._job is not None
-        if self._job.guard is None:
-            self._job.leave(error)
-        else:
-            await self._job.leave_guarded(error)
+        await self._callers.leave(error, self._job)

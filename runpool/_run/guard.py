@@ -28,6 +28,7 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
+from .._base.errors import JobCancelled
 from .._base.loops import Loop, overdue, protected
 from .._values.events import logger
 
@@ -41,9 +42,14 @@ class Guard(ABC):
     `cancelled_from_outside` afterwards to learn whose it was.
     """
 
-    __slots__ = ("awaited", "stepped", "watching")
+    __slots__ = ("_reason", "awaited", "deadline", "stepped", "timeout", "watching")
+
+    used: bool  # whether it has been told to cancel, or its timeout has run out
 
     def __init__(self) -> None:
+        self.timeout: float | None = None
+        self.deadline = math.inf  # by `Loop.time`
+        self._reason: Exception | None = None
         # Whoever steps the job sets `stepped` to it, and `awaited` to what it waits for. While
         # `watching` is true, it also calls `before_wait` each time that the job is about to wait.
         self.stepped: object = None
@@ -56,22 +62,25 @@ class Guard(ABC):
     @abstractmethod
     async def __aexit__(self, *_: object) -> None: ...
 
-    @abstractmethod
-    def cancel(self, within: float = math.inf) -> None:
+    def cancel(self, reason: Exception | None = None, within: float = math.inf) -> None:
         """Cancel the job. Its clean-up is cut short `within` seconds from now at the latest."""
+        if reason is not None and not isinstance(self._reason, JobCancelled):
+            self._reason = reason
+        self._cancel(within)
 
     @abstractmethod
-    def set_deadline(self, when: float) -> None:
-        """Cancel the job at this reading of `Loop.time`. `math.inf` takes that back."""
+    def _cancel(self, within: float) -> None: ...
+
+    @abstractmethod
+    def set_timeout(self, seconds: float | None) -> None:
+        """Cancel the job that long from now, in place of any earlier timeout."""
 
     @property
-    @abstractmethod
-    def used(self) -> bool:
-        """Whether it has been told to cancel, or has passed its deadline."""
-
-    @property
-    @abstractmethod
-    def timed_out(self) -> bool: ...
+    def reason(self) -> Exception | None:
+        """The error that is to stand for the cancellation, if it was the job's alone."""
+        if self._reason is None and self.used and self.timeout is not None:
+            return TimeoutError(f"the job did not finish within its timeout of {self.timeout:g} s")
+        return self._reason
 
     def cancelled_from_outside(self) -> bool:
         """Once the guard is left: whether something else is cancelling its task."""
@@ -81,18 +90,18 @@ class Guard(ABC):
 
 
 def new_guard(loop: Loop) -> Guard:
-    return _AsyncioGuard(loop) if loop.name == "asyncio" else _TrioGuard()
+    return _AsyncioGuard(loop) if loop.name == "asyncio" else _TrioGuard(loop)
 
 
 class _TrioGuard(Guard):
-    __slots__ = ("_cancelled", "_scope")
+    __slots__ = ("_cancelled", "_scope", "_time")
 
-    def __init__(self) -> None:
+    def __init__(self, loop: Loop) -> None:
         import trio
 
         super().__init__()
         self._scope = trio.CancelScope()
-        self._cancelled = False
+        self._cancelled, self._time = False, loop.time
 
     @protected
     async def __aenter__(self) -> Guard:
@@ -103,20 +112,19 @@ class _TrioGuard(Guard):
     async def __aexit__(self, *_: object) -> None:
         self._scope.__exit__(None, None, None)
 
-    def cancel(self, within: float = math.inf) -> None:
+    def _cancel(self, within: float) -> None:
         self._cancelled = True
         self._scope.cancel()
 
-    def set_deadline(self, when: float) -> None:
-        self._scope.deadline = when
+    def set_timeout(self, seconds: float | None) -> None:
+        self.timeout = seconds
+        self._scope.deadline = self.deadline = (
+            math.inf if seconds is None else self._time() + seconds
+        )
 
     @property
-    def used(self) -> bool:
-        return self._scope.cancel_called
-
-    @property
-    def timed_out(self) -> bool:
-        return self._scope.cancel_called and not self._cancelled
+    def used(self) -> bool:  # type: ignore[override]
+        return self._cancelled or (self.timeout is not None and self._scope.cancel_called)
 
 
 class _Phase(Enum):
@@ -130,7 +138,6 @@ class _Phase(Enum):
 
 class _AsyncioGuard(Guard):
     __slots__ = (
-        "_deadline",
         "_grace_ends",
         "_grace_timer",
         "_last_moment",
@@ -142,18 +149,17 @@ class _AsyncioGuard(Guard):
         "_sent",
         "_task",
         "_task_info",
-        "_timed_out",
         "_timer",
         "_timer_at",
-        "_used",
+        "used",
     )
 
     def __init__(self, loop: Loop) -> None:
         super().__init__()
         self._loop = loop
         self._phase = _Phase.UNUSED
-        self._used = self._timed_out = self._sent = False
-        self._deadline = self._timer_at = self._grace_ends = self._last_moment = math.inf
+        self.used = self._sent = False
+        self._timer_at = self._grace_ends = self._last_moment = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._grace_timer: asyncio.TimerHandle | None = None
 
@@ -177,44 +183,39 @@ class _AsyncioGuard(Guard):
         self._screen.__exit__(None, None, None)
         await self._outer.__aexit__(None, None, None)
 
-    @property
-    def used(self) -> bool:
-        return self._used
-
-    @property
-    def timed_out(self) -> bool:
-        return self._timed_out
-
     def cancelled_from_outside(self) -> bool:
         return self._task.cancelling() > self._requests or overdue()
 
-    # The deadline. One timer serves job after job: it is left to ring early, and then set again.
+    # One timer serves job after job: it is left to ring early, and then set again.
 
-    def set_deadline(self, when: float) -> None:
-        self._deadline = when
-        if when < self._timer_at:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer_at = when
-            self._timer = self._task.get_loop().call_at(self._loop.deadline(when), self._ring)
+    def set_timeout(self, seconds: float | None) -> None:
+        self.timeout = seconds
+        self.deadline = math.inf if seconds is None else self._loop.time() + seconds
+        if self.deadline < self._timer_at:
+            self._set_timer()
+
+    def _set_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer_at = self.deadline
+        self._timer = self._task.get_loop().call_at(self._loop.deadline(self.deadline), self._ring)
 
     def _ring(self) -> None:
         rang_for, self._timer_at = self._timer_at, math.inf
-        if self._deadline > rang_for:
-            self.set_deadline(self._deadline)
-        elif not self._used:
-            self._timed_out = True
+        if self.deadline <= rang_for:
             self.cancel()
+        elif self.deadline < math.inf:
+            self._set_timer()
 
     # Cancelling
 
-    def cancel(self, within: float = math.inf) -> None:
+    def _cancel(self, within: float) -> None:
         if self._phase is _Phase.OVER:
             return
         self._last_moment = min(self._last_moment, self._task.get_loop().time() + within)
         self._end_grace_at(min(self._grace_ends, self._last_moment))
-        if not self._used:
-            self._used = True
+        if not self.used:
+            self.used = True
             self._start_aiming()
 
     def _enter(self, phase: _Phase, *, screen: bool) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import anyio
 
-from .batch import Batch
+from .._admission.ticket import Submitter
 
 _REDRAW = 0.1
 _LOG_LINE = 60.0  # seconds between lines where the bar cannot be redrawn
@@ -21,7 +21,7 @@ _UNIT = "job"
 
 
 class Bar:
-    def __init__(self, batch: Batch, label: str | None) -> None:
+    def __init__(self, counts: Submitter, items: Any, label: bool | str) -> None:
         try:
             from tqdm import tqdm
         except ImportError:
@@ -41,10 +41,11 @@ class Bar:
                 with suppress(Exception):
                     super().close()
 
-        self._tqdm, self._batch, self._label = Quiet, batch, label
+        self._tqdm, self._counts = Quiet, counts
+        self._label = label if isinstance(label, str) else None
         self._total: int | None = None
         with suppress(Exception):  # a Django QuerySet, for one, refuses on an event loop
-            self._total = len(batch.items)  # type: ignore[arg-type]
+            self._total = len(items)
         self._bar: Any = None
         self._began = time.monotonic()
         disabled = os.environ.get("TQDM_DISABLE", "").lower() not in ("", "0", "false")
@@ -72,9 +73,13 @@ class Bar:
             self._bar.close()
 
     def _draw(self) -> None:
-        batch = self._batch
+        batch = self._counts
         done = batch.succeeded + batch.failed
-        named = {"failed": batch.failed, "running": batch.active, "retrying": len(batch.delayed)}
+        named = {
+            "failed": batch.failed,
+            "running": batch.active,
+            "retrying": len(batch.backing_off),
+        }
         counts = ", ".join(f"{name}={n}" for name, n in named.items() if n)  # room for the bar
         if self._bar is not None:
             self._bar.n = done

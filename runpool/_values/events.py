@@ -1,13 +1,18 @@
-"""What users are told about jobs: `RunningJob`, `Event` and `Statistics`."""
+"""What users are told about jobs: `RunningJob`, `Event`, `Statistics` and `Settled`."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
+
+from outcome import Error, Value
 
 from .._base import checks
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 logger = logging.getLogger("runpool")
 
@@ -97,54 +102,17 @@ class Statistics:
     saturated: bool
 
 
-class Board:
-    """The counts of one limiter or pool, and those who listen to it."""
+@dataclass(frozen=True, slots=True)
+class QueueStatistics(Statistics):
+    """`Statistics`, with the mean seconds that finished jobs' last attempts waited and ran."""
 
-    __slots__ = (
-        "_busy",
-        "_limited",
-        "_queued",
-        "active",
-        "cancelled",
-        "failed",
-        "pending",
-        "subscribers",
-        "succeeded",
-        "watchers",
-    )
+    mean_wait: float
+    mean_run: float
 
-    def __init__(self) -> None:
-        self.active = self.pending = self.succeeded = self.failed = self.cancelled = 0
-        self.subscribers: dict[object, Callable[[Event], object]] = {}
-        self.watchers: dict[object, Callable[[], None]] = {}  # called after every change
-        self._queued = self._busy = self._limited = False  # as last announced
 
-    def add_subscriber(self, token: object, callback: Callable[[Event], object]) -> None:
-        if not self.subscribers:
-            self._queued, self._busy = self.pending > 0, self.pending + self.active > 0
-            self._limited = False
-        self.subscribers[token] = callback
+class Settled(NamedTuple, Generic[T, R]):
+    """One finished item: its position in the input, the item, and a ``Value`` or ``Error``."""
 
-    def emit(self, event: Event) -> None:
-        if event.kind in ("queued", "retrying"):
-            self._queued = self._busy = True
-        for token, callback in list(self.subscribers.items()):
-            try:
-                if token in self.subscribers:
-                    checks.call("a subscriber", callback, event)
-            except Exception:
-                logger.exception("a subscriber failed on the %r event", event.kind)
-
-    def announce(self, rate_limited: bool, starting: bool) -> None:
-        """Emit the events that describe a level. `starting`: a job is about to start."""
-        if rate_limited != self._limited:
-            self._limited = rate_limited
-            self.emit(Event("rate_limited" if rate_limited else "rate_cleared"))
-        if self._queued and not self.pending and not starting:
-            self._queued = False
-            self.emit(Event("empty"))
-        if self._busy and not self.pending and not self.active:
-            self._busy = False
-            self.emit(Event("idle"))
-        for watcher in list(self.watchers.values()):
-            watcher()
+    index: int  # type: ignore[assignment]
+    item: T
+    outcome: Value[R] | Error

@@ -21,7 +21,7 @@ from .._values.rates import Rates, bucket_for, rate_list
 from . import _wire as wire
 from ._client import ClientFactory, Connector
 from ._link import Link
-from ._remote import RemoteAdmission
+from ._remote import RedisLimits
 from ._standby import Standby
 
 _OUTAGE = ("wait", "raise")
@@ -39,16 +39,15 @@ class RedisLimiter(BaseLimiter):
     and raise `StoreUnavailable` during an outage.
     """
 
-    _admission: RemoteAdmission
-
-    def __init__(self, admission: RemoteAdmission, *args: object, **kwargs: object) -> None:
-        if not isinstance(admission, RemoteAdmission):
+    def __init__(self, limits: RedisLimits, *args: object, **kwargs: object) -> None:
+        if not isinstance(limits, RedisLimits):
             raise TypeError("make one with 'async with RedisLimiter.connect(url, name=...)'")
-        super().__init__(admission)
+        super().__init__(limits.scheduler)
+        self._limits = limits
 
     def __repr__(self) -> str:
         return (
-            f"<RedisLimiter({self._admission.link.name!r}, {self._admission.limits}): "
+            f"<RedisLimiter({self._limits.link.name!r}, {self._limits.settings}): "
             f"{self.active_count} active, {self.pending_count} pending here>"
         )
 
@@ -92,7 +91,7 @@ class RedisLimiter(BaseLimiter):
             raise (ValueError if name == "" else TypeError)(
                 f'name must be some text, such as "api", got {checks.show(name)}'
             )
-        limits = wire.Limits(
+        settings = wire.Settings(
             checks.cap("concurrency", concurrency),
             rate_list("rate", rate),
             math.inf if per_key is None else checks.cap("per_key", per_key),
@@ -106,19 +105,19 @@ class RedisLimiter(BaseLimiter):
 
         def make() -> RedisLimiter:
             link = Link(connector, name, lease, overwrite, current_loop())
-            return cls(RemoteAdmission(link, limits, policy, cancel))
+            return cls(RedisLimits(link, settings, policy, cancel))
 
         return _Connection(make, standby)
 
     @property
     def concurrency(self) -> float:
         """The shared cap, as last heard from Redis."""
-        return self._admission.cap
+        return self._limits.cap
 
     @property
     def rate(self) -> Rates:
         """The shared rates, as last heard from Redis."""
-        rates = self._admission.rates
+        rates = self._limits.rates
         return list(rates) if len(rates) > 1 else next(iter(rates), None)
 
     async def set_concurrency(self, concurrency: float) -> None:
@@ -131,9 +130,9 @@ class RedisLimiter(BaseLimiter):
 
     async def _change(self, **changes: Any) -> None:
         while True:  # until no other process has changed the limits at the same moment
-            before = self._admission.limits
+            before = self._limits.settings
             await self._request("limits", before.text, dataclasses.replace(before, **changes).text)
-            now = self._admission.limits
+            now = self._limits.settings
             if now.text == dataclasses.replace(now, **changes).text:
                 return
 
@@ -144,11 +143,11 @@ class RedisLimiter(BaseLimiter):
     async def resume(self) -> None:
         """End a pause, that of a `RetryAfter` without a key included."""
         await self._request("resume")
-        self._admission.resume()
+        self._scheduler.resume()
 
     async def refill(self, amount: float, *, unit: str | None = None) -> None:
         """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""
-        rates = self._admission.rates
+        rates = self._limits.rates
         bucket = wire.described(rates)[bucket_for(rates, unit)]["id"]
         await self._request("refill", bucket, checks.amount("amount", amount, zero=True))
 
@@ -156,21 +155,21 @@ class RedisLimiter(BaseLimiter):
         """A frozen snapshot. ``succeeded``, ``failed`` and ``cancelled`` count this process's
         jobs, and the rest describe all processes."""
         await self._request("look")
-        admission = self._admission
-        shared = admission.link.latest
-        pending = shared["pending"] + admission.pending - admission.asking_count
+        limits = self._limits
+        shared = limits.link.latest
+        pending = shared["pending"] + self.pending_count - limits.asking_count
         return dataclasses.replace(
-            admission.statistics(admission),
+            self._scheduler.reporter.statistics(self._scheduler.total),
             active=shared["active"],
             pending=pending,
             paused=shared["paused"],
             rate_limited=shared["limited"],
-            saturated=pending > 0 and (shared["limited"] or shared["used"] >= admission.cap),
+            saturated=pending > 0 and (shared["limited"] or shared["used"] >= limits.cap),
         )
 
     async def _request(self, *op: object) -> None:
-        self._admission.bind()
-        await self._admission.link.request(*op)
+        self._scheduler.bind()
+        await self._limits.link.request(*op)
 
 
 class _Connection(AbstractAsyncContextManager[RedisLimiter]):
@@ -186,13 +185,13 @@ class _Connection(AbstractAsyncContextManager[RedisLimiter]):
             raise RuntimeError("a connection can be entered only once: call connect() again")
         self._entered = True
         limiter = self._make()
-        self._admission = admission = limiter._admission
+        self._limits = limits = limiter._limits
         self._tasks = await anyio.create_task_group().__aenter__()
         try:
-            self._tasks.start_soon(admission.link.run, admission, name="runpool redis")
+            self._tasks.start_soon(limits.link.run, limits, name="runpool redis")
             if self._standby is not None:
                 self._standby.tasks = self._tasks
-            await admission.link.joined()
+            await limits.link.joined()
         except BaseException as error:
             await self.__aexit__(type(error), error, error.__traceback__)
             raise
@@ -203,7 +202,7 @@ class _Connection(AbstractAsyncContextManager[RedisLimiter]):
     ) -> bool:
         cancelled = current_loop().cancelled
         own = None if error is None else without_cancellation(error, cancelled)
-        self._admission.close()
+        self._limits.close()
         try:
             if own is None:
                 return bool(await self._tasks.__aexit__(kind, error, _))

@@ -28,7 +28,7 @@ class StoreUnavailable(RunpoolError):
 
 
 class Listener(Protocol):
-    limits: wire.Limits
+    settings: wire.Settings
 
     def declare(self) -> list[dict[str, Any]]:
         """Redis is there: return every ticket that it should have."""
@@ -47,7 +47,7 @@ class Link:
         self.name = name
         self.trouble: str | None = None  # why Redis cannot be used, during an outage
         self.latest: dict[str, Any] = {}  # the last reply
-        self._connector, self._loop = connector, loop
+        self._connector, self.loop = connector, loop
         self._lease, self._overwrite = lease, overwrite
         self._heartbeat = lease / 6
         self._timeout = min(max(lease / 4, 0.5), 2.0)
@@ -82,11 +82,11 @@ class Link:
         while self._epoch is None:
             if self._refusal is not None:
                 raise self._refusal
-            await self._changed.wait(self._loop)
+            await self._changed.wait(self.loop)
 
     async def request(self, *op: Any) -> None:
         """Send `op`, and wait until Redis has applied it."""
-        await self._loop.checkpoint()
+        await self.loop.checkpoint()
         if self.trouble is None:
             self.send(*op)
             sent, number = self._outbox[-1], self._acknowledged + len(self._outbox)
@@ -94,7 +94,7 @@ class Link:
                 while self.trouble is None:
                     if self._acknowledged >= number:
                         return
-                    await self._changed.wait(self._loop)
+                    await self._changed.wait(self.loop)
             finally:
                 sent[:] = ["look"]  # whoever was told that it failed does not want it done later
         raise self.unavailable()
@@ -195,7 +195,7 @@ class Link:
             "acknowledged": self._acknowledged,
             "round": self._round,
             "heartbeat": self._heartbeat,
-            "limits": self._listener.limits.text,
+            "limits": self._listener.settings.text,
             "leave": self._closing and len(call["ops"]) == len(self._outbox),
         }
 
@@ -204,8 +204,8 @@ class Link:
         if "epoch" not in reply:  # Redis does not know us, and applied nothing
             if self._epoch is None:
                 self._refusal = ValueError(
-                    f"limiter {self.name!r} is in use with {wire.Limits.loads(reply['limits'])}, "
-                    f"but this process asks for {self._listener.limits}: use the same limits, "
+                    f"limiter {self.name!r} is in use with {wire.Settings.loads(reply['limits'])}, "
+                    f"but this process asks for {self._listener.settings}: use the same limits, "
                     "another name, or overwrite=True"
                 )
                 self._changed.wake()

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 
 import anyio
 import anyio.abc
 
+from .._admission.limits import GRANT
+from .._admission.scheduler import Scheduler
 from .._admission.ticket import RUNNING, Ticket
 from .._api.limiter import Limiter
 from .._base.loops import protected
 from .._run.callers import Call
-from .._run.options import Options
-
-Answer = Callable[[Ticket, Exception | None], None]
+from .._values.options import JobOptions
 
 
 class Standby:
@@ -23,63 +23,64 @@ class Standby:
 
     def __init__(self, limiter: Limiter) -> None:
         self._callers = limiter._callers
-        self._admission = limiter._admission
-        self._doubles: dict[Ticket, tuple[Call, anyio.CancelScope]] = {}
+        self._scheduler = limiter._scheduler
+        self._stand_ins: dict[Ticket, tuple[Call, anyio.CancelScope]] = {}
 
     def _counted(self, cost: Mapping[str, float] | None) -> dict[str, float]:
-        units = {rate.unit for rate in self._admission.rates + self._admission.keys.rates}
+        limits = self._scheduler.limits
+        units = {rate.unit for rate in limits.rates + limits.key_rates}
         return {unit: amount for unit, amount in (cost or {}).items() if unit in units}
 
-    def ask(self, ticket: Ticket, answer: Answer) -> None:
-        if ticket not in self._doubles:
-            options = Options(-ticket.rank, ticket.key, ticket.weight, self._counted(ticket.cost))
-            double = self._callers.call(options, None, ())
-            double.patient = ticket.patient
+    def ask(self, ticket: Ticket, asker: Scheduler) -> None:
+        if ticket not in self._stand_ins:
+            options = JobOptions(
+                -ticket.rank, ticket.key, ticket.weight, self._counted(ticket.cost)
+            )
+            stand_in = self._callers.submit(options, ticket.may_wait)
             # Shielded: the slot is held for as long as the ticket's own job needs to clean up.
-            self._doubles[ticket] = double, (scope := anyio.CancelScope(shield=True))
-            double.submit()
-            self.tasks.start_soon(self._hold, ticket, double, scope, answer)
+            self._stand_ins[ticket] = stand_in, (scope := anyio.CancelScope(shield=True))
+            self.tasks.start_soon(self._hold, ticket, stand_in, scope, asker)
 
     @protected
     async def _hold(
-        self, ticket: Ticket, double: Call, scope: anyio.CancelScope, answer: Answer
+        self, ticket: Ticket, stand_in: Call, scope: anyio.CancelScope, asker: Scheduler
     ) -> None:
         with scope:
             try:
-                await double.admitted()
+                await self._callers.enter(None, stand_in)
             except Exception as error:
                 if not scope.cancel_called:
-                    answer(ticket, error)
+                    asker.answer([(ticket, error)])
                 return
             try:
-                answer(ticket, None)
+                asker.answer([(ticket, GRANT)])
                 await anyio.sleep_forever()
             finally:
-                double.leave(None)
+                await self._callers.leave(None, stand_in)
 
     def serves(self, ticket: Ticket) -> bool:
-        return ticket in self._doubles and self._doubles[ticket][0].state == RUNNING
+        return ticket in self._stand_ins and self._stand_ins[ticket][0].state == RUNNING
 
     def correct(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
         if self.serves(ticket):
-            self._admission.correct(self._doubles[ticket][0], self._counted(amounts))
+            self._scheduler.correct_cost(self._stand_ins[ticket][0], self._counted(amounts))
 
     def pause(self, seconds: float, key: Hashable) -> None:
-        self._admission.bind()
-        self._admission.pause(seconds, key)
+        self._scheduler.bind()
+        self._scheduler.pause(seconds, key)
 
     def resume(self) -> None:
-        self._admission.bind()
-        self._admission.resume()
+        self._scheduler.bind()
+        self._scheduler.resume()
 
     def dismiss(self, ticket: Ticket) -> None:
-        if ticket in self._doubles:
-            self._doubles.pop(ticket)[1].cancel()
+        if ticket in self._stand_ins:
+            self._stand_ins.pop(ticket)[1].cancel()
 
     def dismiss_waiting(self) -> None:
-        for ticket in [each for each in self._doubles if not self.serves(each)]:
+        for ticket in [each for each in self._stand_ins if not self.serves(each)]:
             self.dismiss(ticket)
 
     def close(self) -> None:
-        for ticket in list(self._doubles):
+        for ticket in list(self._stand_ins):
             self.dismiss(ticket)

@@ -67,7 +67,7 @@ def ticket(token: int, job: Ticket, running: bool) -> dict[str, Any]:
         "key": key(job.key),
         "cost": job.cost and cost(job.cost),
         "running": running,
-        "impatient": not job.patient,
+        "impatient": not job.may_wait,
     }
     return {name: value for name, value in fields.items() if value}
 
@@ -89,7 +89,7 @@ def described(rates: RateList) -> list[dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Limits:
+class Settings:
     concurrency: float
     rate: RateList
     per_key: float
@@ -115,7 +115,7 @@ class Limits:
         )
 
     @classmethod
-    def loads(cls, stored: str) -> Limits:
+    def loads(cls, stored: str) -> Settings:
         found = json.loads(stored)
         return cls(
             found.get("concurrency", math.inf),

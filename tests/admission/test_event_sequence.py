@@ -55,7 +55,6 @@ class Witness:
         self.kinds, self.endings = Counter(), {}
         self.owed = set()  # of `empty` and `idle`
         self.rate_limited = False
-        self.refused = []  # the names of blocks that raised WouldBlock
         source.subscribe(self.events.append)  # judged later: a subscriber's error is only logged
 
     def follow_job(self, event):
@@ -95,10 +94,6 @@ class Witness:
         for event in self.events[self.judged :]:
             self.kinds[event.kind] += 1
             (self.follow_job if event.kind in GRAMMAR else self.follow_level)(event)
-        # A known gap: a block with wait=False that loses its grant to a pause or a new limit has
-        # been `queued`, and gets no ending.
-        for name in self.refused:
-            del self.jobs[name, 1, "waiting"]
         self.judged, stats = len(self.events), self.source.statistics()
         states = Counter(state for _, _, state in self.jobs.elements())
         assert (states["waiting"], states["running"]) == (stats.pending, stats.active)
@@ -203,16 +198,10 @@ class History:
 
     def block(self):
         async def hold(slot, job):
-            try:
-                async with slot:
-                    await job()
-            except anyio.WouldBlock:
-                if self.witness is not None:
-                    self.witness.refused.append((options["priority"], None))
-                raise
+            async with slot:
+                await job()
 
-        options = self.slot_options()
-        slot = self.limit.slot(**options, wait=self.chance(0.6))
+        slot = self.limit.slot(**self.slot_options(), wait=self.chance(0.6))
         self.start(hold, self.pick(slot, slot, self.limit), self.body())
 
     def batch(self):

@@ -24,5 +24,5 @@ def test_removed_entries_do_not_pile_up_behind_one_that_stays():
     line.push(0, 0, "stays")
     for seq in range(1, 1000):
         line.remove(line.push(seq % 3, seq, None))
-    assert len(line._run) + len(line._heap) < 40
+    assert len(line._in_order) + len(line._heap) < 40
     assert list(line) == ["stays"]

@@ -1,0 +1,268 @@
+"""`Limits`: what the scheduler asks before it grants a ticket, and the kind that is kept here.
+
+The scheduler decides who is next. A `Limits` says whether that ticket may start, and takes all
+that it needs in one step, so no ticket ever holds one limit while it waits for another.
+
+A new limit on the whole limiter goes in `LocalLimits.take` and `release`; one on each key goes in
+`KeyState.opens_at`. One that learns from how attempts end listens in `Scheduler.finish`, where the
+outcome is known before the slot is given on.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Final, Literal, TypeAlias
+
+from .._base.loops import Loop
+from .._values.rates import RateList, check_cost, check_fit
+from .alarm import Borrow
+from .keys import KeyState
+from .meters import CATCH_UP, Charge, Meters
+from .slots import Slots
+from .ticket import RUNNING, Ticket
+
+GRANT: Final = "grant"
+NO_SLOT: Final = "no slot"  # not until something is released
+ASKED: Final = "asked"  # the answer will come later, through `Scheduler.answer`
+KEY_BUSY: Final = "key busy"  # a later answer only: it is still asking, and waits for its key
+
+# One of those; a time before which it cannot start; or the error that it is refused with.
+Answer: TypeAlias = Literal["grant", "no slot", "asked", "key busy"] | float | Exception
+
+
+class Limits(ABC):
+    """The scheduler calls these in the middle of a change, so none of them may call it back."""
+
+    revocable = False  # whether a running job can lose its slot
+    borrow: Borrow | None = None  # waits for a token, if the slots have users that we cannot see
+
+    def __init__(self, rates: RateList, per_key: float, key_rates: RateList) -> None:
+        self.per_key = per_key
+        self.describe_rates(rates, key_rates)
+        self.paused_until = -math.inf
+        self.full = False  # if true, `take` would say NO_SLOT to any ticket
+        # If true, nothing applies but the cap, and that is not exceeded. One ticket's slots may
+        # then pass to another of the same weight, without a word to `release` and `take`.
+        self.cap_only = False
+
+    def describe_rates(self, rates: RateList, key_rates: RateList) -> None:
+        self.rates, self.key_rates = rates, key_rates
+        self.counts_units = any(rate.unit is not None for rate in rates + key_rates)
+
+    @property
+    @abstractmethod
+    def cap(self) -> float: ...
+
+    def check(self, ticket: Ticket) -> None:
+        """Raise if a new ticket could never be granted."""
+        if ticket.cost:
+            check_cost(ticket.cost, (), self.rates + self.key_rates)
+        if (ticket.weight > 1 or self.counts_units) and (error := self.unfit(ticket)) is not None:
+            raise error
+
+    def unfit(self, ticket: Ticket) -> ValueError | None:
+        """Why the ticket is too heavy or too costly ever to be granted, if it is."""
+        cap = min(self.cap, ticket.submitter.cap) if ticket.submitter.weighted else self.cap
+        if ticket.weight > 1 and self.borrow is not None:
+            return ValueError(
+                f"weight must be 1 on an adopted CapacityLimiter, got {ticket.weight}: "
+                "give the Limiter a number as its concurrency"
+            )
+        if ticket.weight > max(cap, 1):
+            return ValueError(
+                f"a weight of {ticket.weight} can never fit a concurrency of {cap}: "
+                "lower the weight or raise the concurrency"
+            )
+        try:
+            check_fit(
+                ticket.cost or {}, self.rates + (() if ticket.key is None else self.key_rates)
+            )
+        except ValueError as error:
+            return error
+        return None
+
+    @abstractmethod
+    def move_to(self, loop: Loop) -> None:
+        """Get ready to serve this event loop, or raise RuntimeError."""
+
+    @abstractmethod
+    def open_key(self, key: Hashable) -> KeyState:
+        """Give a key that has come into use the limits that this process applies to it."""
+
+    @abstractmethod
+    def take(self, ticket: Ticket, now: float) -> Answer:
+        """Take all that the ticket needs, or nothing. Its key has let it through already."""
+
+    def start(self, ticket: Ticket, now: float) -> None:
+        """The ticket, which `take` gave a `charge`, has made its first step."""
+
+    @abstractmethod
+    def release(self, ticket: Ticket, now: float) -> None:
+        """Undo `take`: but for its rates if the ticket is RUNNING, and else in full."""
+
+    @abstractmethod
+    def correct(self, ticket: Ticket, amounts: Mapping[str, float], now: float) -> None: ...
+
+    @abstractmethod
+    def pause(self, seconds: float, key_state: KeyState | None, now: float) -> None: ...
+
+    @abstractmethod
+    def resume(self) -> None: ...
+
+    @abstractmethod
+    def rate_opens_at(self, cost: Mapping[str, float] | None, now: float) -> float:
+        """For reports: when the rates allow this cost. None means that no ticket is in line."""
+
+    @abstractmethod
+    def rate_was_spent(self, now: float) -> bool:
+        """For reports in other threads: whether the rates' latest answer was to wait."""
+
+    def others_hold_the_rest(self) -> bool:
+        """Whether slots that we do not hold are all taken by users that we cannot see."""
+        return False
+
+    def return_spares(self) -> None:
+        """Give back any tokens that were being kept for the next ticket."""
+
+
+class LocalLimits(Limits):
+    """Limits kept in this process. Without `slots` there is no overall cap."""
+
+    def __init__(
+        self,
+        slots: Slots | None = None,
+        rates: RateList = (),
+        per_key: float = math.inf,
+        key_rates: RateList = (),
+    ) -> None:
+        super().__init__(rates, per_key, key_rates)
+        self._slots = slots
+        self._meters = Meters(rates) if rates else None
+        self._former_meters = Meters(())  # so that a rate which is removed and set again remembers
+        self._spent_until = -math.inf
+        if slots is not None and slots.adopted:
+            self.borrow = slots.borrow
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        slots = self._slots
+        self.full = slots is not None and slots.used >= slots.most
+        self._over_cap = slots is not None and slots.used > slots.most
+        paused = self.paused_until > -math.inf
+        self.cap_only = not (self._meters or self.borrow or paused or self._over_cap)
+
+    @property
+    def cap(self) -> float:
+        return math.inf if self._slots is None else self._slots.cap
+
+    def move_to(self, loop: Loop) -> None:
+        if self._slots is not None:
+            self._slots.move_to(loop)
+
+    def open_key(self, key: Hashable) -> KeyState:
+        return KeyState(key, self.per_key, Meters(self.key_rates) if self.key_rates else None)
+
+    def take(self, ticket: Ticket, now: float) -> Answer:
+        if self.paused_until > -math.inf:
+            if self.paused_until > now:
+                return self.paused_until
+            self.resume()
+        meters, slots = self._meters, self._slots
+        if meters is not None:
+            self._spent_until = opens = meters.ask(ticket.cost, now, ticket.since)
+            if opens > now:
+                return opens
+        if slots is not None:
+            if not slots.take(ticket.weight):
+                return NO_SLOT
+            self.full = slots.used >= slots.most
+        if meters is not None or (self.key_rates and ticket.key_state is not None):
+            ticket.charge = charge = Charge(ticket.cost)
+            for each in self._meters_of(ticket):
+                each.reserve(charge, now)
+        return GRANT
+
+    def start(self, ticket: Ticket, now: float) -> None:
+        charge = ticket.charge
+        assert charge is not None and ticket.started is not None
+        # A first step that computes for long must not push the job's window along with it.
+        charge.start = start = min(now, ticket.started + CATCH_UP)
+        for each in self._meters_of(ticket):
+            each.start(charge, start)
+
+    def release(self, ticket: Ticket, now: float) -> None:
+        if (charge := ticket.charge) is not None:
+            ran = ticket.state == RUNNING
+            if ran and charge.start is None:  # it failed in its first step
+                self.start(ticket, now)
+            charge.end, ticket.charge = now, None
+            for each in self._meters_of(ticket):
+                each.finish(charge, now) if ran else each.refund(charge)
+        if self._slots is not None:
+            self._slots.give(ticket.weight)
+            self.full = False
+            if self._over_cap:
+                self._take_stock()
+
+    def _meters_of(self, ticket: Ticket) -> Iterable[Meters]:
+        of_key = None if ticket.key_state is None else ticket.key_state.meters
+        if self._meters is None:
+            return () if of_key is None else (of_key,)
+        return (self._meters,) if of_key is None else (self._meters, of_key)
+
+    def correct(self, ticket: Ticket, amounts: Mapping[str, float], now: float) -> None:
+        if (charge := ticket.charge) is not None:
+            cost = {**charge.cost, **amounts}
+            for each in self._meters_of(ticket):
+                each.correct(charge, cost, now)
+            charge.cost = cost
+
+    def pause(self, seconds: float, key_state: KeyState | None, now: float) -> None:
+        paused = self if key_state is None else key_state
+        paused.paused_until = max(paused.paused_until, now + seconds)
+        self._take_stock()
+
+    def resume(self) -> None:
+        self.paused_until = -math.inf
+        self._take_stock()
+
+    def rate_opens_at(self, cost: Mapping[str, float] | None, now: float) -> float:
+        return now if self._meters is None or cost is None else self._meters.opens_at(cost, now)
+
+    def rate_was_spent(self, now: float) -> bool:
+        return self._spent_until > now
+
+    def others_hold_the_rest(self) -> bool:
+        return self._slots is not None and self._slots.free() < 1
+
+    def return_spares(self) -> None:
+        if self._slots is not None:
+            self._slots.return_spares()
+
+    # Live changes, each made through `Scheduler.change_limits`
+
+    def set_cap(self, cap: float) -> None:
+        assert self._slots is not None
+        self._slots.resize(cap)
+        self._take_stock()
+
+    def set_rates(self, rates: RateList, running: Iterable[Ticket], now: float) -> None:
+        self._former_meters = self._meters or self._former_meters
+        meters = Meters(rates)
+        meters.inherit(self._former_meters, list(_charges(running, now)), now)
+        self._meters, self._spent_until = meters if rates else None, -math.inf
+        self.describe_rates(rates, self.key_rates)
+        self._take_stock()
+
+    def refill(self, bucket: int, amount: float, now: float) -> None:
+        assert self._meters is not None
+        self._meters.refill(bucket, amount, now)
+
+
+def _charges(running: Iterable[Ticket], now: float) -> Iterator[Charge]:
+    for ticket in running:
+        if ticket.charge is None:  # it began under no rate
+            ticket.charge = Charge(ticket.cost, now if ticket.started is None else ticket.started)
+        yield ticket.charge

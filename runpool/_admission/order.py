@@ -1,0 +1,282 @@
+"""Which waiting ticket is next.
+
+The rule is priority, then arrival, passing over only those that their own submitter or their own
+key holds back. One sorted list would be right, but each look would walk past all of those. So
+they are kept out of the way, and come back when what held them has changed:
+
+    turns            submitters that have room, by their first ticket
+      submitter.line   its tickets, but for those in lanes
+    key.next_lanes   a busy key's lanes, by their first ticket
+      lane.line        the tickets of one submitter that this key has refused
+
+A submitter that is full or paused loses its turn, until the scheduler offers it again. A ticket
+that its key refuses moves to a lane. When the key may have opened, just one ticket goes back from
+the best lane to its line, and when that one moves on, the next follows. So a blocked key or a full
+map costs nothing while others run, however many tickets it has.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+
+from .._base.line import Entry, Line
+from .alarm import Timers
+from .keys import KeyState
+from .ticket import Submitter, Ticket
+
+
+class Lane:
+    """The tickets of one submitter that wait for one key. It exists while it has any."""
+
+    __slots__ = ("ahead", "entry", "key_state", "line", "submitter")
+
+    def __init__(self, submitter: Submitter, key_state: KeyState) -> None:
+        self.submitter, self.key_state = submitter, key_state
+        self.line: Line[Ticket] = Line()
+        # Tickets that are trying the key on the lane's behalf: back in their submitter's line, or
+        # waiting for the key in Redis. The rest of the lane stays put until they have moved on.
+        self.ahead: dict[Ticket, None] = {}
+        self.entry: Entry | None = None  # in `next_lanes`, if it has tickets and none is ahead
+
+
+class Order:
+    """Keeps the WAITING tickets. It reads the scheduler's counts, and changes none."""
+
+    def __init__(self, timers: Timers) -> None:
+        # A turn is never behind its submitter's first ticket. It may be ahead, once that ticket
+        # has gone, and is put right when it comes up.
+        self.turns: Line[Submitter] = Line()
+        self.too_heavy: Ticket | None = None  # the latest to be passed over with some room free
+        self.rate_limited_keys = 0
+        self.keys_to_count: dict[KeyState, None] = {}  # their `rate_limited` has been changed
+        self._passed_over: dict[Submitter, None] = {}  # those with a line but no turn
+        self._timers = timers
+
+    # Joining and leaving
+
+    def add(self, ticket: Ticket) -> None:
+        submitter = ticket.submitter
+        if submitter.lanes and (lane := submitter.lanes.get(ticket.key_state)):  # type: ignore[arg-type]
+            first = lane.line.first()
+            if first is not None and (first[0], first[1]) < (ticket.rank, ticket.seq):
+                ticket.lane, ticket.entry = lane, lane.line.push(ticket.rank, ticket.seq, ticket)
+                return
+        self._join_line(ticket)
+
+    def _join_line(self, ticket: Ticket) -> None:
+        submitter, rank = ticket.submitter, ticket.rank
+        ticket.entry = submitter.line.push(rank, ticket.seq, ticket)
+        turn = submitter.turn
+        if turn is None:
+            if submitter.used < submitter.cap or submitter.line.size == 1:
+                self.offer(submitter)
+        elif rank < turn[0] or (ticket.seq < turn[1] and rank == turn[0]):
+            self.offer(submitter)
+
+    def remove(self, ticket: Ticket) -> None:
+        """Take a ticket out. If it has a key, `reopen` that once its holders are up to date."""
+        submitter, lane = ticket.submitter, ticket.lane
+        if lane is not None:
+            lane.line.remove(ticket.entry)
+            ticket.lane = None
+            self._update(lane)
+            return
+        submitter.line.remove(ticket.entry)
+        if submitter.lanes:
+            self.release_lane(ticket)
+        if not submitter.line.size:
+            self._pass_over(submitter)
+        elif submitter.turn is None:  # it may have been too heavy for those behind it
+            self.offer(submitter)
+
+    def pop(self, submitter: Submitter) -> Ticket:
+        """Take out the first in the line of a submitter whose tickets have no keys."""
+        ticket = submitter.line.pop()
+        if not submitter.line.size:
+            self._pass_over(submitter)
+        return ticket
+
+    def offer(self, submitter: Submitter) -> None:
+        """Give `submitter` its turn, after a change that may have made room in it."""
+        entry = submitter.line.first()
+        if entry is None or submitter.used >= submitter.cap or submitter.paused:
+            self._pass_over(submitter)
+            return
+        if submitter.turn is not None:
+            self.turns.remove(submitter.turn)
+        elif self._passed_over:
+            self._passed_over.pop(submitter, None)
+        submitter.turn = self.turns.push(entry[0], entry[1], submitter)
+
+    def _pass_over(self, submitter: Submitter) -> None:
+        if submitter.turn is not None:
+            self.turns.remove(submitter.turn)
+            submitter.turn = None
+        if submitter.line.size:
+            self._passed_over[submitter] = None
+        elif self._passed_over:
+            self._passed_over.pop(submitter, None)
+        while submitter.keys_to_reopen:
+            self.reopen(submitter.keys_to_reopen.popitem()[0])
+
+    # Choosing
+
+    def first(self, now: float) -> Ticket | None:
+        """The best ticket that neither its submitter nor its key holds back."""
+        turns = self.turns
+        while (turn := turns.first()) is not None:
+            submitter: Submitter = turn[2]
+            entry = submitter.line.first()
+            if entry is None or submitter.used >= submitter.cap or submitter.paused:
+                self._pass_over(submitter)
+            elif turns.size > 1 and (entry[1] != turn[1] or entry[0] != turn[0]):
+                self.offer(submitter)
+            else:
+                ticket: Ticket = entry[2]
+                key_state = ticket.key_state
+                if key_state is not None and not self._key_admits(ticket, key_state, now):
+                    self._move_to_lane(ticket, key_state)
+                elif submitter.weighted and submitter.used + ticket.weight > submitter.cap:
+                    self.too_heavy = ticket  # lighter ones behind it must not overtake
+                    self._pass_over(submitter)
+                else:
+                    return ticket
+        return None
+
+    def _key_admits(self, ticket: Ticket, key_state: KeyState, now: float) -> bool:
+        if key_state.refused is not None and ticket.place > key_state.refused:
+            return False  # a cheap ticket must not overtake the costly one that was refused
+        lane = key_state.lanes.get(ticket.submitter)
+        ahead = () if lane is None or ticket in lane.ahead else lane.ahead
+        if ahead and any(other.place < ticket.place for other in ahead):
+            return False
+        opens = key_state.opens_at(ticket, now)
+        if opens <= now:
+            return True
+        self._clear_refusal(key_state)
+        key_state.refused = ticket.place
+        if opens < math.inf:
+            key_state.timer = self._timers.at(opens, partial(self._reopen_on_time, key_state))
+        if key_state.rate_holds_back(ticket, now):
+            key_state.rate_limited, self.keys_to_count[key_state] = True, None
+        return False
+
+    # Lanes
+
+    def reopen(self, key_state: KeyState) -> None:
+        """Try the key again, after a change to its holders, its rates or who waits for it."""
+        if key_state.refused is not None:
+            self._clear_refusal(key_state)
+        next_lanes = key_state.next_lanes
+        while next_lanes is not None and next_lanes.size and len(key_state.holders) < key_state.cap:
+            lane = next_lanes.pop()
+            ticket, submitter = lane.line.pop(), lane.submitter
+            lane.entry = lane.ahead[ticket] = ticket.lane = None
+            self._join_line(ticket)
+            if submitter.audience is not None:
+                submitter.audience.touch()
+            if submitter.turn is not None:
+                if next_lanes.size:  # should it lose its turn first, they must not be left waiting
+                    submitter.keys_to_reopen[key_state] = None
+                return
+
+    def _reopen_on_time(self, key_state: KeyState) -> None:
+        key_state.timer = None
+        self.reopen(key_state)
+
+    def _clear_refusal(self, key_state: KeyState) -> None:
+        key_state.refused = None
+        if key_state.timer is not None:
+            self._timers.cancel(key_state.timer)
+            key_state.timer = None
+        if key_state.rate_limited:
+            key_state.rate_limited, self.keys_to_count[key_state] = False, None
+
+    def hold_lane(self, ticket: Ticket) -> None:
+        """Keep back the tickets behind this one, which is waiting for its key elsewhere."""
+        assert ticket.key_state is not None
+        lane = self._lane(ticket.submitter, ticket.key_state)
+        lane.ahead[ticket] = None
+        self._update(lane)
+
+    def release_lane(self, ticket: Ticket) -> None:
+        """If `ticket` was ahead of its lane, it is no longer."""
+        lane = ticket.submitter.lanes.get(ticket.key_state)  # type: ignore[arg-type]
+        if lane is not None and ticket in lane.ahead:
+            del lane.ahead[ticket]
+            ticket.submitter.keys_to_reopen.pop(lane.key_state, None)
+            self._update(lane)
+
+    def _move_to_lane(self, ticket: Ticket, key_state: KeyState) -> None:
+        submitter = ticket.submitter
+        submitter.line.remove(ticket.entry)
+        lane = ticket.lane = self._lane(submitter, key_state)
+        ticket.entry = lane.line.push(ticket.rank, ticket.seq, ticket)
+        lane.ahead.pop(ticket, None)
+        submitter.keys_to_reopen.pop(key_state, None)
+        self._update(lane)
+        if submitter.audience is not None:
+            submitter.audience.touch()
+
+    def _lane(self, submitter: Submitter, key_state: KeyState) -> Lane:
+        lane = key_state.lanes.get(submitter)
+        if lane is None:
+            lane = Lane(submitter, key_state)
+            key_state.lanes[submitter] = submitter.lanes[key_state] = lane
+            submitter.rate_limited_keys += key_state.counted_as_limited
+        return lane
+
+    def _update(self, lane: Lane) -> None:
+        """Put a lane that has changed in its place among its key's, or delete it."""
+        key_state, submitter = lane.key_state, lane.submitter
+        if key_state.next_lanes is None:
+            key_state.next_lanes = Line()
+        if lane.entry is not None:
+            key_state.next_lanes.remove(lane.entry)
+            lane.entry = None
+        if lane.ahead:
+            return
+        if (first := lane.line.first()) is not None:
+            lane.entry = key_state.next_lanes.push(first[0], first[1], lane)
+        else:
+            del key_state.lanes[submitter], submitter.lanes[key_state]
+            submitter.rate_limited_keys -= key_state.counted_as_limited
+
+    def count_rate_limited_keys(self) -> None:
+        """Bring the tallies up to date. A key that opens and closes in between costs nothing."""
+        while self.keys_to_count:
+            key_state = self.keys_to_count.popitem()[0]
+            if change := key_state.rate_limited - key_state.counted_as_limited:
+                key_state.counted_as_limited = key_state.rate_limited
+                self.rate_limited_keys += change
+                for submitter in key_state.lanes:
+                    submitter.rate_limited_keys += change
+                    if submitter.audience is not None:
+                        submitter.audience.touch()
+
+    # Looking
+
+    def front(self, submitter: Submitter | None) -> Ticket | None:
+        """The first in a submitter's line. With None, in that of whoever is likely to be next."""
+        if submitter is None:
+            turn = self.turns.first()
+            submitter = next(reversed(self._passed_over), None) if turn is None else turn[2]
+        entry = None if submitter is None else submitter.line.first()
+        return None if entry is None else entry[2]
+
+
+def fronts(submitter: Submitter) -> Iterator[Ticket]:
+    """The submitter's pending tickets that have none of its others in front of them."""
+    yield from submitter.asking
+    for line in chain([submitter.line], (lane.line for lane in submitter.lanes.values())):
+        if (entry := line.first()) is not None:
+            yield entry[2]
+
+
+def pending(submitter: Submitter) -> list[Ticket]:
+    """All the submitter's pending tickets, in no particular order."""
+    in_lanes = chain.from_iterable(lane.line for lane in submitter.lanes.values())
+    return [*submitter.asking, *submitter.line, *in_lanes, *submitter.backing_off]

@@ -1,0 +1,84 @@
+"""A batch's input, plain or async, as pairs of index and item."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from contextvars import copy_context
+from functools import partial
+from itertools import count, repeat
+from typing import Any, TypeAlias, TypeVar
+
+import anyio
+
+from .._base.loops import Task
+from .._values.options import DEFAULT_OPTIONS
+from .guard import Guard
+from .job import JobRecord, running
+from .pool import Pool
+from .stepping import Steps
+
+T = TypeVar("T")
+
+Items: TypeAlias = Iterable[T] | AsyncIterable[T]
+
+MOST_IN_ONE_GO = 128  # items that are read before other tasks get a turn
+
+
+def open_plain(items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    iterator = iter(items)
+    if type(items) not in (list, tuple, range):
+        # One context for all reads, whichever worker makes them.
+        iterator = map(copy_context().run, repeat(next), repeat(iterator))
+    return enumerate(iterator)
+
+
+class AsyncReader:
+    """The one task that reads an async input, and closes it if it is a generator.
+
+    An input may hold a transaction or wait for a limiter, so it is stepped, cancelled and checked
+    for deadlock just as a job is.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        items: AsyncIterable[Any],
+        wants_more: Callable[[], bool],
+        on_item: Callable[[int, Any], object],
+        on_end: Callable[[BaseException], None],
+    ) -> None:
+        self.task: Task = None
+        self.waker = pool.loop.waker()  # wake it when `wants_more` may have become true
+        self._pool, self._items = pool, items
+        self._wants_more, self._on_item, self._on_end = wants_more, on_item, on_end
+        pool.spawn(partial(pool.as_member, self._run), "runpool reader")
+
+    async def _run(self, task: Task, guard: Guard) -> None:
+        pool, self.task = self._pool, task
+        reading = JobRecord(pool.submitter, None, DEFAULT_OPTIONS, self._read, (running.get(),))
+        await Steps(reading, task, guard, context=copy_context())
+
+    async def _read(self, outer_job: Any) -> None:
+        running.set(outer_job)  # to `current_job()`, the input is no job
+        pool = self._pool
+        # Entered first and shielded last, since a generator may have scopes of its own open.
+        with anyio.CancelScope() as scope:
+            source: Any = self._items
+            try:
+                source = aiter(source)
+                for index in count():
+                    while pool.open and not self._wants_more():
+                        await self.waker.wait()
+                    if not pool.open:
+                        break
+                    self._on_item(index, await anext(source))
+                    pool.review_waiters()
+                    if (index + 1) % MOST_IN_ONE_GO == 0:
+                        await pool.loop.checkpoint()
+            except BaseException as error:
+                if pool.open or not isinstance(error, pool.loop.cancelled):
+                    self._on_end(error)
+            scope.shield = True
+            if inspect.isasyncgen(source):
+                await source.aclose()
