@@ -35,10 +35,10 @@ Answer: TypeAlias = Literal["grant", "no slot", "asked", "key busy"] | float | E
 class Limits(ABC):
     """The scheduler calls these in the middle of a change, so none of them may call it back."""
 
-    revocable = False  # whether a running job can lose its slot
-    borrow: Borrow | None = None  # waits for a token, if the slots have users that we cannot see
-
     def __init__(self, rates: RateList, per_key: float, key_rates: RateList) -> None:
+        self.revocable = False  # whether a running job can lose its slot
+        self.answers_later = False  # whether `take` says ASKED
+        self.borrow: Borrow | None = None  # waits for a token, if others use the same slots
         self.per_key = per_key
         self.describe_rates(rates, key_rates)
         self.paused_until = -math.inf
@@ -150,8 +150,8 @@ class LocalLimits(Limits):
         slots = self._slots
         self.full = slots is not None and slots.used >= slots.most
         self._over_cap = slots is not None and slots.used > slots.most
-        paused = self.paused_until > -math.inf
-        self.cap_only = not (self._meters or self.borrow or paused or self._over_cap)
+        self._paused = self.paused_until > -math.inf
+        self.cap_only = not (self._meters or self.borrow or self._paused or self._over_cap)
 
     @property
     def cap(self) -> float:
@@ -165,9 +165,9 @@ class LocalLimits(Limits):
         return KeyState(key, self.per_key, Meters(self.key_rates) if self.key_rates else None)
 
     def take(self, ticket: Ticket, now: float) -> Answer:
-        if self.paused_until > -math.inf:
-            if self.paused_until > now:
-                return self.paused_until
+        if self.paused_until > now:
+            return self.paused_until
+        if self._paused:
             self.resume()
         meters, slots = self._meters, self._slots
         if meters is not None:
@@ -178,45 +178,45 @@ class LocalLimits(Limits):
             if not slots.take(ticket.weight):
                 return NO_SLOT
             self.full = slots.used >= slots.most
-        if meters is not None or (self.key_rates and ticket.key_state is not None):
-            ticket.charge = charge = Charge(ticket.cost)
-            for each in self._meters_of(ticket):
-                each.reserve(charge, now)
+        if meters is not None:
+            ticket.charge = Charge(ticket.cost)
+            meters.reserve(ticket.charge, now)
+        if (key_state := ticket.key_state) is not None and key_state.meters is not None:
+            ticket.charge = ticket.charge or Charge(ticket.cost)
+            key_state.meters.reserve(ticket.charge, now)
         return GRANT
 
     def start(self, ticket: Ticket, now: float) -> None:
-        charge = ticket.charge
+        charge, key_state = ticket.charge, ticket.key_state
         assert charge is not None and ticket.started is not None
         # A first step that computes for long must not push the job's window along with it.
-        charge.start = start = min(now, ticket.started + CATCH_UP)
-        for each in self._meters_of(ticket):
-            each.start(charge, start)
+        charge.start = start = now if now < ticket.started + CATCH_UP else ticket.started + CATCH_UP
+        if self._meters is not None:
+            self._meters.start(charge, start)
+        if key_state is not None and key_state.meters is not None:
+            key_state.meters.start(charge, start)
 
     def release(self, ticket: Ticket, now: float) -> None:
         if (charge := ticket.charge) is not None:
             ran = ticket.state == RUNNING
-            if ran and charge.start is None:  # it failed in its first step
+            if charge.start is None and ran:  # it failed in its first step
                 self.start(ticket, now)
             charge.end, ticket.charge = now, None
-            for each in self._meters_of(ticket):
-                each.finish(charge, now) if ran else each.refund(charge)
+            for each in self._meters, None if ticket.key_state is None else ticket.key_state.meters:
+                if each is not None:
+                    each.finish(charge, now) if ran else each.refund(charge)
         if self._slots is not None:
             self._slots.give(ticket.weight)
             self.full = False
             if self._over_cap:
                 self._take_stock()
 
-    def _meters_of(self, ticket: Ticket) -> Iterable[Meters]:
-        of_key = None if ticket.key_state is None else ticket.key_state.meters
-        if self._meters is None:
-            return () if of_key is None else (of_key,)
-        return (self._meters,) if of_key is None else (self._meters, of_key)
-
     def correct(self, ticket: Ticket, amounts: Mapping[str, float], now: float) -> None:
         if (charge := ticket.charge) is not None:
             cost = {**charge.cost, **amounts}
-            for each in self._meters_of(ticket):
-                each.correct(charge, cost, now)
+            for each in self._meters, None if ticket.key_state is None else ticket.key_state.meters:
+                if each is not None:
+                    each.correct(charge, cost, now)
             charge.cost = cost
 
     def pause(self, seconds: float, key_state: KeyState | None, now: float) -> None:

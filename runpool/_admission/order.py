@@ -124,6 +124,14 @@ class Order:
 
     # Choosing
 
+    def would_be_first(self, ticket: Ticket, now: float) -> bool:
+        """Whether `first` would surely give this ticket, once in its submitter's empty line."""
+        submitter, key_state = ticket.submitter, ticket.key_state
+        size = ticket.weight if submitter.weighted else 1
+        if self.turns.size or submitter.paused or submitter.used + size > submitter.cap:
+            return False
+        return key_state is None or (not key_state.lanes and key_state.opens_at(ticket, now) <= now)
+
     def first(self, now: float) -> Ticket | None:
         """The best ticket that neither its submitter nor its key holds back."""
         turns = self.turns

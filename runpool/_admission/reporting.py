@@ -13,19 +13,24 @@ from typing import TYPE_CHECKING, Any
 
 from .._base import checks
 from .._values.events import Event, Statistics, logger
+from .order import Order
 from .ticket import Counts, Submitter, Ticket
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler
 
-_LEVELS = {kind: Event(kind) for kind in ("empty", "idle", "rate_limited", "rate_cleared")}
+_EMPTY, _IDLE = Event("empty"), Event("idle")
+_RATE_LIMITED, _RATE_CLEARED = Event("rate_limited"), Event("rate_cleared")
 
 
 class Audience:
     """Those who listen to one limiter or queue, and the levels that they were last told of."""
 
-    def __init__(self, counts: Counts, touched: dict[Audience, None]) -> None:
+    def __init__(
+        self, counts: Counts, keys: Submitter | Order, touched: dict[Audience, None]
+    ) -> None:
         self.counts = counts
+        self.keys = keys  # where its rate-limited keys are tallied
         self.subscribers: dict[object, Callable[[Event], object]] = {}
         self.watchers: dict[object, Callable[[Any], object]] = {}  # called after every change
         self.has_waiting = self.has_work = self.rate_limited = False
@@ -37,10 +42,11 @@ class Audience:
         self._touched[self] = None
 
     def emit(self, event: Event) -> None:
-        for token, callback in list(self.subscribers.items()):
+        for token, callback in self.subscribers.copy().items():
             try:
-                if token in self.subscribers:  # an earlier one may have unsubscribed it
-                    checks.call("a subscriber", callback, event)
+                # An earlier one may have unsubscribed it.
+                if token in self.subscribers and (result := callback(event)) is not None:
+                    checks.not_coroutine("a subscriber", result)
             except Exception:
                 logger.exception("a subscriber failed on the %r event", event.kind)
 
@@ -62,7 +68,7 @@ class Reporter:
     ) -> None:
         self.listening: dict[Audience, None] = {}
         self._scheduler, self._notify = scheduler, notify
-        self._touched: dict[Audience, None] = {}
+        self.touched: dict[Audience, None] = {}
         self._watching: dict[Audience, None] = {}  # those that have watchers
         self._cost_groups: dict[Hashable, _CostGroup] = {}
         self._paused_and_full = (False, False)  # as the watchers last saw them
@@ -84,7 +90,7 @@ class Reporter:
         return self._add(audience, audience.watchers, callback)
 
     def _audience(self, counts: Counts) -> Audience:
-        counts.audience = counts.audience or Audience(counts, self._touched)
+        counts.audience = counts.audience or Audience(counts, self._key_tally(counts), self.touched)
         return counts.audience
 
     def _add(
@@ -107,7 +113,7 @@ class Reporter:
     def forget(self, counts: Counts) -> None:
         if (audience := counts.audience) is not None:
             counts.audience = None
-            for audiences in (self.listening, self._watching, self._touched):
+            for audiences in (self.listening, self._watching, self.touched):
                 audiences.pop(audience, None)
             self._leave_group(audience)
 
@@ -119,20 +125,26 @@ class Reporter:
         event = None
         for audience in (ticket.submitter.audience, self._scheduler.total.audience):
             if audience is not None:
-                self._touched[audience] = None
+                self.touched[audience] = None
                 if kind == "queued" or kind == "retrying":
                     audience.has_waiting = audience.has_work = True
                 if audience.subscribers:
                     event = event or _event(ticket, kind, now, error)
                     self._notify((audience.emit, event))
 
+    def has_levels_to_follow(self) -> bool:
+        """Whether a listener's levels can change other than by an event that is reported."""
+        limits = self._scheduler.limits
+        metered = limits.rates or limits.key_rates or self._cost_groups
+        return bool(self.listening and (metered or self._watching))
+
     def refresh(self, now: float) -> float:
         """After a dispatch: touch those whom it affects. Return when time alone next will."""
         limits, next_change = self._scheduler.limits, math.inf
         if (audience := self._scheduler.total.audience) is not None:
-            self._touched[audience] = None
+            self.touched[audience] = None
         if limits.rates or limits.key_rates or self._cost_groups:
-            for audience in self._touched:
+            for audience in self.touched:
                 self._regroup(audience)
             for group in self._cost_groups.values():
                 opens = limits.rate_opens_at(group.cost, now)
@@ -140,39 +152,37 @@ class Reporter:
                     next_change = min(next_change, opens)
                 if group.rate_limited != (opens > now):
                     group.rate_limited = opens > now
-                    self._touched.update(group.audiences)
+                    self.touched.update(group.audiences)
         if self._watching:
             if paused := limits.paused_until > now:
                 next_change = min(next_change, limits.paused_until)
             if (seen := (paused, self._is_full())) != self._paused_and_full:
                 self._paused_and_full = seen
-                self._touched.update(self._watching)
+                self.touched.update(self._watching)
         return next_change
 
-    def announce(self) -> bool:
-        """Queue the notices about levels that have changed. Return whether there are any."""
-        notices: list[tuple[Callable[[Any], object], Any]] = []
-        for audience in self._touched:
+    def announce(self) -> None:
+        """Queue the notices about levels that have changed."""
+        notify = self._notify
+        for audience in self.touched:
             counts, group = audience.counts, audience.cost_group
-            limited = (group is not None and group.rate_limited) or self._key_limited(counts)
+            limited = audience.keys.rate_limited_keys > 0 or (
+                group is not None and group.rate_limited
+            )
             if limited != audience.rate_limited:
                 audience.rate_limited = limited
-                notices.append(
-                    (audience.emit, _LEVELS["rate_limited" if limited else "rate_cleared"])
-                )
+                notify((audience.emit, _RATE_LIMITED if limited else _RATE_CLEARED))
             if not counts.pending:
                 if audience.has_waiting and not counts.starting:  # `started` comes first
                     audience.has_waiting = False
-                    notices.append((audience.emit, _LEVELS["empty"]))
+                    notify((audience.emit, _EMPTY))
                 if audience.has_work and not counts.active:
                     audience.has_work = False
-                    notices.append((audience.emit, _LEVELS["idle"]))
+                    notify((audience.emit, _IDLE))
             if audience.watchers:
-                notices += [(watcher, None) for watcher in audience.watchers.values()]
-        self._touched.clear()
-        for notice in notices:
-            self._notify(notice)
-        return bool(notices)
+                for watcher in audience.watchers.values():
+                    notify((watcher, None))
+        self.touched.clear()
 
     def _regroup(self, audience: Audience) -> None:
         if not audience.counts.pending:
@@ -197,7 +207,7 @@ class Reporter:
     def statistics(self, counts: Counts) -> Statistics:
         """Any thread may call this: away from the loop, it reads nothing but plain numbers."""
         scheduler = self._scheduler
-        limited = self._key_limited(counts)
+        limited = self._key_tally(counts).rate_limited_keys > 0
         if scheduler.loop.is_current():
             scheduler.keys.expiry.fire(now := scheduler.clock.now())
             if counts.pending and not limited:
@@ -223,9 +233,8 @@ class Reporter:
         ticket = self._scheduler.order.front(counts if isinstance(counts, Submitter) else None)
         return None if ticket is None else ticket.cost or {}
 
-    def _key_limited(self, counts: Counts) -> bool:
-        tally = counts if isinstance(counts, Submitter) else self._scheduler.order
-        return tally.rate_limited_keys > 0
+    def _key_tally(self, counts: Counts) -> Submitter | Order:
+        return counts if isinstance(counts, Submitter) else self._scheduler.order
 
     def _is_full(self) -> bool:
         limits = self._scheduler.limits

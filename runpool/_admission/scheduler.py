@@ -22,7 +22,7 @@ from typing import Any
 import anyio
 
 from .._base.errors import JobCancelled
-from .._base.loops import Clock, Loop, Task, current_loop
+from .._base.loops import NO_LOOP, Clock, Loop, Task, current_loop
 from .._values.rates import check_cost
 from . import deadlock
 from .alarm import Alarm, ClockWatcher, Timers
@@ -51,6 +51,8 @@ from .ticket import (
 # latest. Taking back all would make a run of small changes cost as much as a restart each.
 _EXTRA_RECALLS = 32
 
+NEVER = math.inf
+
 _changing_loops = Lock()
 
 
@@ -74,6 +76,7 @@ class Scheduler:
         self._seq = count()
         self._claims = 0
         self._delivering = False
+        self._needs_upkeep = True  # whether `_dispatch` has work to do even if it grants nothing
         self._followed_cap = limits.cap  # what submitters were last told
         self._heaviest = 1  # the largest weight since the limiter was last idle
         self._last_suspect = -1  # the `seq` of the latest ticket to be checked for a deadlock
@@ -137,17 +140,24 @@ class Scheduler:
                 self._heaviest = ticket.weight
             if ticket.key is not None:
                 ticket.key_state = self.keys.join(ticket.key)
-        ticket.since = now
-        ticket.seq = -next(self._seq) - 1 if front else next(self._seq)
+        ticket.since, ticket.seq = now, -next(self._seq) - 1 if front else next(self._seq)
         ticket.state = WAITING
         self.total.pending += 1
         submitter.pending += 1
         if self.reporter.listening and ticket.may_wait:
             self.reporter.report(ticket, "queued", now)
-        self.order.add(ticket)
-        if submitter.asking:
-            self._dispatch(now)
-            self._make_room_for(ticket)
+        if (  # With nobody to overtake, it need not go through the line to reach its front.
+            not (submitter.line.size or limits.full or limits.answers_later)
+            and self._timers.next_at > now
+            and self.order.would_be_first(ticket, now)
+            and limits.take(ticket, now) is GRANT
+        ):
+            self._grant(ticket)
+        else:
+            self.order.add(ticket)
+            if submitter.asking:
+                self._dispatch(now)
+                self._make_room_for(ticket)
         self._commit(now)
 
     def reject(self, ticket: Ticket, error: Exception) -> None:
@@ -197,7 +207,6 @@ class Scheduler:
         state: str,
         error: BaseException | None = None,
         then: Callable[[Any], object] | None = None,
-        *,
         pause: float | None = None,
         delay: float = 0,
     ) -> None:
@@ -262,23 +271,17 @@ class Scheduler:
         It may when finishing the ticket and submitting a like one would only lead straight back
         here, and nobody is listening. Skipping that round trip makes a map three times as fast.
         """
-        total, submitter = self.total, ticket.submitter
-        return (
-            self.limits.cap_only
-            and ticket.charge is None
-            and not (total.pending or total.starting or self.reporter.listening)
-            and submitter.used <= submitter.cap
-        )
-
-    def reuse(self, ticket: Ticket, index: int) -> bool:
-        """If `may_reuse`, count a success and let the ticket stand for the item at `index`."""
-        if not self.may_reuse(ticket):
+        total = self.total
+        if total.pending or total.starting or self.reporter.listening or ticket.charge:
             return False
+        return self.limits.cap_only and ticket.submitter.used <= ticket.submitter.cap
+
+    def reuse(self, ticket: Ticket, index: int) -> None:
+        """Count a success and let the ticket stand for the item at `index`."""
         self.total.succeeded += 1
         ticket.submitter.succeeded += 1
         ticket.index, ticket.attempt = index, 1
         ticket.started = None  # reading the clock would be a large part of the cost
-        return True
 
     # The steps that those are made of
 
@@ -435,11 +438,21 @@ class Scheduler:
 
     def look_again(self) -> None:
         """Commit, after something outside has changed: the time, or who can watch the clock."""
+        self._needs_upkeep = True
         self._commit(self.clock.now())
 
     def _commit(self, now: float) -> None:
-        self._dispatch(now)
-        if (self._notices or self.reporter.listening) and not self._delivering:
+        if (
+            (self.order.turns.size and not self.limits.full)
+            or self._needs_upkeep
+            or not self.total.active
+            or self._timers.next_at < NEVER
+            or self.order.keys_to_count
+        ):
+            self._dispatch(now)
+        if self.keys.expiry.next_at <= now:
+            self.keys.expiry.fire(now)
+        if (self._notices or self.reporter.touched) and not self._delivering:
             self._deliver()
 
     def _dispatch(self, now: float) -> None:
@@ -449,7 +462,7 @@ class Scheduler:
             timers.fire(now)
         if limits.borrow is not None and limits.cap != self._followed_cap:  # resized by its owner
             self._follow_cap(self.submitters)
-        wake_at, self.blocked = math.inf, None
+        wake_at, self.blocked = NEVER, None
         while order.turns.size and not limits.full and (ticket := order.first(now)) is not None:
             answer = limits.take(ticket, now)
             if answer is GRANT:
@@ -470,21 +483,23 @@ class Scheduler:
             self._suspect_deadlock()
         if order.keys_to_count:
             order.count_rate_limited_keys()
-        if self.keys.expiry.next_at <= now:
-            self.keys.expiry.fire(now)
         if not self.total.active or limits.borrow is not None:
             self._tidy_up(now)
-        if self.reporter.listening:
+        if follow_levels := self.reporter.listening and self.reporter.has_levels_to_follow():
             wake_at = min(wake_at, self.reporter.refresh(now))
         if timers.next_at < wake_at:
             wake_at = timers.next_at
-        if wake_at < math.inf or self._alarm.watcher is not None or self.blocked is not None:
+        if wake_at < NEVER or self._alarm.watcher is not None or self.blocked is not None:
             borrow = None if self.blocked is None else limits.borrow
             self._alarm.set(wake_at, borrow, reversed(self.submitters))
+        self._needs_upkeep = bool(
+            self._alarm.watcher or self.blocked or limits.borrow or follow_levels
+        )
 
     def _tidy_up(self, now: float) -> None:
         self.limits.return_spares()
-        if self.limits.rates or self.keys.states or self.limits.paused_until > now:
+        metered = self.limits.rates and self.loop is not NO_LOOP
+        if metered or self.keys.states or self.limits.paused_until > now:
             self.clock.carry_over(now)
         if not self.total.active and not self.total.pending:
             self._heaviest = 1
@@ -501,9 +516,12 @@ class Scheduler:
         notices, reporter = self._notices, self.reporter
         self._delivering = True
         try:
-            while notices or (reporter.listening and reporter.announce()):
-                callback, argument = notices.popleft()
-                callback(argument)
+            while notices or reporter.touched:
+                if notices:
+                    callback, argument = notices.popleft()
+                    callback(argument)
+                else:
+                    reporter.announce()
         finally:
             self._delivering = False
             if notices:  # a subscriber has raised SystemExit or the like. The rest are still owed.
@@ -605,6 +623,7 @@ class Scheduler:
             for audience in self.reporter.listening:
                 audience.touch()
         change(now)
+        self._needs_upkeep = True
         cap, before = self.limits.cap, self._followed_cap
         if cap != before:
             self._follow_cap(self.submitters)

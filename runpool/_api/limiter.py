@@ -145,7 +145,7 @@ class BaseLimiter:
         return Slot(self._callers, options, checks.flag("wait", wait))
 
     def __aenter__(self) -> Coroutine[Any, Any, None]:
-        return self._callers.enter(sys._getframe(1).f_code)
+        return self._callers.begin(None, sys._getframe(1).f_code)
 
     def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
-import anyio.lowlevel
+import anyio.abc
 
 Task: TypeAlias = object
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,6 +66,8 @@ class Loop:
     time: Callable[[], float] = staticmethod(time.monotonic)
     cancelled: type[BaseException] = asyncio.CancelledError
     task: Callable[[], Task] = staticmethod(lambda: None)  # the current one
+    task_factory: Callable[[], object] = staticmethod(lambda: None)
+    anyio: type[anyio.abc.AsyncBackend]  # on asyncio only
     checkpoint: Callable[[], Awaitable[None]]
     checkpoint_if_cancelled: Callable[[], Awaitable[None]]
 
@@ -147,10 +149,18 @@ class _Asyncio(Loop):
         self._loop = loop = asyncio.get_running_loop()
         self.task: Callable[[], asyncio.Task[Any] | None] = partial(asyncio.current_task, loop)
         self.checkpoint = partial(asyncio.sleep, 0)
-        self.checkpoint_if_cancelled = anyio.lowlevel.checkpoint_if_cancelled
+        # anyio's own functions work out the backend at every call, which doubles their cost.
+        self.anyio = next(
+            backend
+            for backend in anyio.abc.AsyncBackend.__subclasses__()
+            if backend.cancelled_exception_class() is asyncio.CancelledError
+        )
+        self.checkpoint_if_cancelled = self.anyio.checkpoint_if_cancelled
+        self.task_factory = loop.get_task_factory
         # uvloop's clock drops fractions of a millisecond, which would shorten a rate's window.
         self._coarse = type(loop).__module__.startswith("uvloop")
-        self.time = time.monotonic if self._coarse else loop.time
+        usual = getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time
+        self.time = time.monotonic if usual or self._coarse else loop.time
 
     def is_current(self) -> bool:
         try:

@@ -88,11 +88,14 @@ class Callers:
         return job
 
     @protected
-    async def begin(self, job: Call, will_finish_it: bool = True) -> None:
+    async def begin(self, job: Call | None, entered_by: CodeType | None = None) -> None:
         """Wait for the grant and begin. If this raises, the job is over and holds nothing.
 
-        Unless the calling task `will_finish_it`, the slot is taken to be one that will come free.
+        For a block, `entered_by` is the code that enters it.
+        A bare `async with limit` has no job yet.
         """
+        if job is None:
+            job = self.submit(DEFAULT_OPTIONS, True, _BARE_BLOCK)
         scheduler = self._scheduler
         loop = scheduler.loop
         task = loop.task()
@@ -122,7 +125,17 @@ class Callers:
             reraise(job.take_error())
         job.caller = task
         loop.held.setdefault(task, []).append(job)
-        scheduler.begin(job, task if will_finish_it else None)
+        if entered_by is None:
+            scheduler.begin(job, task)
+            return
+        # Code that does not use an `async with` statement may be passing the slot to another task,
+        # so it is taken to be a slot that will come free.
+        by_hand = "__aenter__" in entered_by.co_names or entered_by.co_name == "enter_async_context"
+        scheduler.begin(job, None if by_hand else task)
+        if job.charge is not None and job.charge.start is None:
+            scheduler.record_start(job)
+        if scheduler.limits.revocable:
+            job.guard = await new_guard(loop).__aenter__()
 
     # `run` and wrappers
 
@@ -138,12 +151,12 @@ class Callers:
             requests, returned = loop.cancel_requests(), False
             try:
                 if options.timeout is None and not scheduler.limits.revocable:
-                    await Steps(job, job.caller, None)
+                    await Steps(job, None)
                     returned = True
                 else:
                     async with new_guard(loop) as job.guard:
                         job.guard.set_timeout(options.timeout)
-                        await Steps(job, job.caller, job.guard)
+                        await Steps(job, job.guard)
                         returned = True
             except BaseException as error:
                 if returned:  # a task.cancel() has landed as it left the guard
@@ -159,17 +172,6 @@ class Callers:
         return job.value
 
     # Blocks
-
-    @protected
-    async def enter(self, entered_by: CodeType | None, job: Call | None = None) -> None:
-        """Begin a block: that of `job`, or else a bare `async with limit`."""
-        if job is None:
-            job = self.submit(DEFAULT_OPTIONS, True, _BARE_BLOCK)
-        await self.begin(job, entered_by is not None and not _enters_by_hand(entered_by))
-        if job.charge is not None and job.charge.start is None:
-            self._scheduler.record_start(job)
-        if self._scheduler.limits.revocable:
-            job.guard = await new_guard(self._scheduler.loop).__aenter__()
 
     @protected
     async def leave(self, error: BaseException | None, job: Call | None = None) -> None:
@@ -207,11 +209,6 @@ class Callers:
 _BARE_BLOCK = object()  # in place of `fn`: such a block has no object in which to keep its job
 
 
-def _enters_by_hand(code: CodeType) -> bool:
-    """Code that does not use an `async with` statement may be passing the slot to another task."""
-    return "__aenter__" in code.co_names or code.co_name == "enter_async_context"
-
-
 def _wake(job: Call) -> None:
     job.waker.wake()
 
@@ -230,7 +227,7 @@ class Slot:
         if self._job is not None and self._job.state not in ENDED:
             raise RuntimeError("this slot is already in use: call limit.slot() for each block")
         self._job = job = self._callers.submit(self._options, self._wait)
-        await self._callers.enter(sys._getframe(1).f_code, job)
+        await self._callers.begin(job, sys._getframe(1).f_code)
         return job.view(job.index)
 
     @protected

@@ -42,11 +42,12 @@ class Guard(ABC):
     `cancelled_from_outside` afterwards to learn whose it was.
     """
 
-    __slots__ = ("_reason", "awaited", "deadline", "stepped", "timeout", "watching")
+    __slots__ = ("_reason", "awaited", "deadline", "stepped", "task", "timeout", "watching")
 
     used: bool  # whether it has been told to cancel, or its timeout has run out
 
-    def __init__(self) -> None:
+    def __init__(self, loop: Loop) -> None:
+        self.task: Any = loop.task()
         self.timeout: float | None = None
         self.deadline = math.inf  # by `Loop.time`
         self._reason: Exception | None = None
@@ -99,7 +100,7 @@ class _TrioGuard(Guard):
     def __init__(self, loop: Loop) -> None:
         import trio
 
-        super().__init__()
+        super().__init__(loop)
         self._scope = trio.CancelScope()
         self._cancelled, self._time = False, loop.time
 
@@ -147,7 +148,6 @@ class _AsyncioGuard(Guard):
         "_requests",
         "_screen",
         "_sent",
-        "_task",
         "_task_info",
         "_timer",
         "_timer_at",
@@ -155,7 +155,7 @@ class _AsyncioGuard(Guard):
     )
 
     def __init__(self, loop: Loop) -> None:
-        super().__init__()
+        super().__init__(loop)
         self._loop = loop
         self._phase = _Phase.UNUSED
         self.used = self._sent = False
@@ -164,11 +164,10 @@ class _AsyncioGuard(Guard):
         self._grace_timer: asyncio.TimerHandle | None = None
 
     async def __aenter__(self) -> Guard:
-        self._task: asyncio.Task[Any] = asyncio.current_task()  # type: ignore[assignment]
-        self._task_info = anyio.get_current_task()
-        self._requests = self._task.cancelling()
-        self._outer = await anyio.create_task_group().__aenter__()  # a group, to hold `_aim`
-        self._screen = anyio.CancelScope().__enter__()
+        self._task_info = self._loop.anyio.get_current_task()
+        self._requests = self.task.cancelling()
+        self._outer = await self._loop.anyio.create_task_group().__aenter__()  # to hold `_aim`
+        self._screen = self._loop.anyio.create_cancel_scope().__enter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -178,13 +177,13 @@ class _AsyncioGuard(Guard):
                 timer.cancel()
         self.stepped = self.awaited = None
         if self._sent:
-            self._task.uncancel()
+            self.task.uncancel()
         self._outer.cancel_scope.shield = True  # so that leaving raises no anyio cancellation
         self._screen.__exit__(None, None, None)
         await self._outer.__aexit__(None, None, None)
 
     def cancelled_from_outside(self) -> bool:
-        return self._task.cancelling() > self._requests or overdue()
+        return self.task.cancelling() > self._requests or overdue()
 
     # One timer serves job after job: it is left to ring early, and then set again.
 
@@ -198,7 +197,7 @@ class _AsyncioGuard(Guard):
         if self._timer is not None:
             self._timer.cancel()
         self._timer_at = self.deadline
-        self._timer = self._task.get_loop().call_at(self._loop.deadline(self.deadline), self._ring)
+        self._timer = self.task.get_loop().call_at(self._loop.deadline(self.deadline), self._ring)
 
     def _ring(self) -> None:
         rang_for, self._timer_at = self._timer_at, math.inf
@@ -212,7 +211,7 @@ class _AsyncioGuard(Guard):
     def _cancel(self, within: float) -> None:
         if self._phase is _Phase.OVER:
             return
-        self._last_moment = min(self._last_moment, self._task.get_loop().time() + within)
+        self._last_moment = min(self._last_moment, self.task.get_loop().time() + within)
         self._end_grace_at(min(self._grace_ends, self._last_moment))
         if not self.used:
             self.used = True
@@ -222,7 +221,7 @@ class _AsyncioGuard(Guard):
         self._phase, self._screen.shield = phase, screen
         self.watching = phase in (_Phase.SHIELDED, _Phase.GIVING_WAY)
         doomed = self._loop.doomed
-        (doomed.add if phase is _Phase.AIMING else doomed.discard)(self._task)
+        (doomed.add if phase is _Phase.AIMING else doomed.discard)(self.task)
 
     def _start_aiming(self) -> None:
         def start() -> None:
@@ -261,7 +260,7 @@ class _AsyncioGuard(Guard):
             self._enter(_Phase.GIVING_WAY, screen=True)
         else:
             self._enter(_Phase.CLEANING_UP, screen=True)
-            self._sent = self._task.cancel()
+            self._sent = self.task.cancel()
         self._start_grace()
         return True
 
@@ -273,20 +272,20 @@ class _AsyncioGuard(Guard):
             self._start_aiming()  # that was a timeout of its own, and it is carrying on
 
     def _start_grace(self) -> None:
-        self._end_grace_at(min(self._task.get_loop().time() + GRACE, self._last_moment))
+        self._end_grace_at(min(self.task.get_loop().time() + GRACE, self._last_moment))
 
     def _end_grace_at(self, when: float) -> None:
         if when != self._grace_ends:
             if self._grace_timer is not None:
                 self._grace_timer.cancel()
             self._grace_ends = when
-            self._grace_timer = self._task.get_loop().call_at(when, self._give_up)
+            self._grace_timer = self.task.get_loop().call_at(when, self._give_up)
 
     def _give_up(self) -> None:
         logger.warning(
             "a cancelled job in task %r has used up the time for its clean-up: "
             "from now on, each of its awaits raises unless it is shielded",
-            self._task.get_name(),
+            self.task.get_name(),
         )
         self._outer.cancel_scope.cancel()
         self._enter(_Phase.OVER, screen=False)

@@ -5,15 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from contextvars import copy_context
-from functools import partial
 from itertools import count, repeat
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
 
-from .._base.loops import Task
+from .._base.loops import Task, protected
 from .._values.options import DEFAULT_OPTIONS
-from .guard import Guard
 from .job import JobRecord, running
 from .pool import Pool
 from .stepping import Steps
@@ -25,9 +23,14 @@ Items: TypeAlias = Iterable[T] | AsyncIterable[T]
 MOST_IN_ONE_GO = 128  # items that are read before other tasks get a turn
 
 
+def is_inert(items: object) -> bool:
+    """Whether reading it runs none of the user's code."""
+    return type(items) in (list, tuple, range)
+
+
 def open_plain(items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
     iterator = iter(items)
-    if type(items) not in (list, tuple, range):
+    if not is_inert(items):
         # One context for all reads, whichever worker makes them.
         iterator = map(copy_context().run, repeat(next), repeat(iterator))
     return enumerate(iterator)
@@ -52,12 +55,15 @@ class AsyncReader:
         self.waker = pool.loop.waker()  # wake it when `wants_more` may have become true
         self._pool, self._items = pool, items
         self._wants_more, self._on_item, self._on_end = wants_more, on_item, on_end
-        pool.spawn(partial(pool.as_member, self._run), "runpool reader")
+        pool.spawn(self._run, "runpool reader")
 
-    async def _run(self, task: Task, guard: Guard) -> None:
-        pool, self.task = self._pool, task
-        reading = JobRecord(pool.submitter, None, DEFAULT_OPTIONS, self._read, (running.get(),))
-        await Steps(reading, task, guard, context=copy_context())
+    @protected
+    async def _run(self) -> None:
+        pool, outer_job = self._pool, running.get()
+        async with pool.membership() as guard:
+            self.task = guard.task
+            reading = JobRecord(pool.submitter, None, DEFAULT_OPTIONS, self._read, (outer_job,))
+            await Steps(reading, guard, context=copy_context())
 
     async def _read(self, outer_job: Any) -> None:
         running.set(outer_job)  # to `current_job()`, the input is no job

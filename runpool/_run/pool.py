@@ -6,7 +6,7 @@ same call, so workers can check for cancellation before each job by reading a fl
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, copy_context
 from functools import partial
@@ -31,12 +31,13 @@ from .workers import Workers
 class JobSource(Protocol):
     """What a pool runs the jobs of: a batch or a queue."""
 
+    has_more: bool  # whether `feed` last stopped only to let other tasks run
+
     def opened(self) -> None:
         """The pool can start tasks. No job has started."""
 
-    def feed(self) -> bool:
-        """Submit more jobs if there is call for them, and return whether it stopped only to let
-        others run. A worker calls this between jobs."""
+    def feed(self, finished: object = None) -> None:
+        """Submit more jobs, if there is call for them. A worker calls this between jobs."""
 
     def expects_more(self) -> bool:
         """Whether an idle worker is worth keeping."""
@@ -89,7 +90,7 @@ class Pool:
         """Tie the pool to the calling task's loop and context. It must be served next."""
         self.scheduler.claim()
         self.loop = loop = self.scheduler.loop
-        self.context, self._opener = copy_context(), loop.task()
+        self.context, self.opener = copy_context(), loop.task()
         self.waker = loop.waker()  # that of the task which watches the clock
         self._server = loop.waker(on_cancel=self._server_cancelled)
 
@@ -126,13 +127,13 @@ class Pool:
     async def serve_here(self, surroundings: AbstractContextManager[object]) -> None:
         """Serve in the calling task, which counts as waiting for every job."""
         try:
-            waits.watch(self.loop, self._opener, self.can_finish, self.stop)
+            waits.watch(self.loop, self.opener, self.can_finish, self.stop)
             await self._serve(surroundings)
         except BaseException:
             if not self.errors:  # an error outranks cancellation, as it does in a task group
                 raise
         finally:
-            self.loop.waits.pop(self._opener, None)
+            self.loop.waits.pop(self.opener, None)
 
     async def enter_block(self, surroundings: AbstractContextManager[object] | None = None) -> None:
         """Serve in a task of its own, beside a block that must end with `leave_block`."""
@@ -224,7 +225,7 @@ class Pool:
     def review_waiters(self) -> None:
         """Those who wait for the pool may be stuck, now that all its jobs wait too."""
         if self.loop.waits and self.submitter.pending and not self.submitter.active:
-            waits.review(self.loop, [self._opener, *self.changed.wakers])
+            waits.review(self.loop, [self.opener, *self.changed.wakers])
 
     # Its tasks
 
@@ -238,25 +239,8 @@ class Pool:
 
         self.loop.from_task(start)
 
-    @protected
-    async def as_member(self, work: Callable[[Task, Guard], Awaitable[None]]) -> None:
-        """Be a task that runs users' code: guarded, and followed by the search for deadlocks."""
-        loop = self.loop
-        task = loop.task()
-        loop.parents[task], loop.held[task] = self._opener, [None]
-        try:
-            async with new_guard(loop) as guard:
-                self.members[task] = guard
-                try:
-                    await work(task, guard)
-                finally:
-                    del self.members[task]
-        except BaseException as error:
-            if (real := without_cancellation(error, loop.cancelled)) is not None:
-                self.stop(real)
-        finally:
-            del loop.parents[task]
-            loop.let_go(task, None)
+    def membership(self) -> Membership:
+        return Membership(self)
 
     # Watching the clock for the scheduler
 
@@ -274,3 +258,31 @@ class Pool:
     async def _keep_time(self) -> None:
         while self.open:
             await self.scheduler.wait(self)
+
+
+class Membership:
+    """The block in which a pool's task runs users' code. It gives the task's guard.
+
+    The pool cancels the task through that guard, the search for deadlocks follows it, and any
+    error that leaves the block stops the pool.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    async def __aenter__(self) -> Guard:
+        pool, loop = self._pool, self._pool.loop
+        self._guard = guard = await new_guard(loop).__aenter__()
+        pool.members[guard.task] = guard
+        loop.parents[guard.task], loop.held[guard.task] = pool.opener, [None]
+        return guard
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        pool, loop, task = self._pool, self._pool.loop, self._guard.task
+        del pool.members[task], loop.parents[task]
+        loop.let_go(task, None)
+        if error is not None and (real := without_cancellation(error, loop.cancelled)) is not None:
+            pool.stop(real)
+        with suppress(loop.cancelled):  # a stray task.cancel() must not stop the other tasks
+            await self._guard.__aexit__()
+        return True

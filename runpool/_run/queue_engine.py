@@ -74,6 +74,7 @@ class QueueEngine:
         self._in_wait_until: dict[Waiters, None] = {}
         self._max_pending, self._fail_fast, self._on_error = max_pending, fail_fast, on_error
         self._evictable = _Evictable() if evict else None
+        self.has_more = False
         self._count = 0
         self._named: dict[Hashable, QueueJob] = {}
         self._putters: OrderedDict[Waiters, None] = OrderedDict()
@@ -238,14 +239,13 @@ class QueueEngine:
             self._has_room() or not next_up or any(deadlock.can_finish(t, search) for t in next_up)
         )
 
-    def feed(self) -> bool:
+    def feed(self, finished: object = None) -> None:
         """A queue has no input to read, but it may have someone to wake."""
         if self._putters and self._has_room():
             next(iter(self._putters)).wake()
         submitter = self.submitter
         if submitter.paused or not (submitter.active or submitter.pending):
             self.pool.changed.wake()
-        return False
 
     def expects_more(self) -> bool:
         return bool(self.submitter.active or self.submitter.pending)

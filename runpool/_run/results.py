@@ -24,7 +24,8 @@ def settled_of(job: Any) -> Settled[Any, Any]:
 class Results:
     """By itself it keeps nothing, as `for_each` wants."""
 
-    read_limit = sys.maxsize  # how many items may have been read, for now
+    def __init__(self) -> None:
+        self.read_limit = sys.maxsize  # how many items may have been read, for now
 
     def keep(self, job: JobRecord) -> None:
         """Take the value of a job that succeeded."""
@@ -48,6 +49,7 @@ class ResultList(Results):
     """One entry for each item. Bare values are kept: an `Outcome` costs a tenth of a whole job."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._entries: list[Any] = []
 
     def keep(self, job: Any) -> None:
@@ -86,6 +88,7 @@ class ResultBuffer(Results):
     on_ready: Callable[[], None]  # called when `has_next` may have become true
 
     def __init__(self, *, ordered: bool, size: float | None, as_settled: bool) -> None:
+        super().__init__()
         self.ordered = ordered
         self.taken = 0
         self._size, self._as_settled = size, as_settled

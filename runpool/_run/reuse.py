@@ -18,7 +18,8 @@ from typing import Any
 
 from .._base.loops import Loop
 
-_EAGER = getattr(asyncio, "eager_task_factory", None)
+_COUNTS_REFERENCES = hasattr(sys, "getrefcount")
+_HARMLESS_FACTORIES = (None, getattr(asyncio, "eager_task_factory", None))
 
 
 def needs_a_task_each(loop: Loop) -> bool:
@@ -26,17 +27,12 @@ def needs_a_task_each(loop: Loop) -> bool:
 
     A task factory, such as Sentry's, sets things up for each task that we cannot see.
     """
-    if not hasattr(sys, "getrefcount"):
-        return True
-    return loop.name == "asyncio" and asyncio.get_running_loop().get_task_factory() not in (
-        None,
-        _EAGER,
-    )
+    return loop.task_factory() not in _HARMLESS_FACTORIES or not _COUNTS_REFERENCES
 
 
 def footprint(task: Any) -> Callable[[], int]:
     """A function whose answer changes when someone keeps state by `task`, or cancels it."""
-    if not hasattr(sys, "getrefcount"):
+    if not _COUNTS_REFERENCES:
         return count().__next__
     references, weak_references = sys.getrefcount, weakref.getweakrefcount
     # The count of its name falls if it is renamed. The shift keeps that from hiding a rise.

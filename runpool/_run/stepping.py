@@ -16,12 +16,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Generator
 from contextvars import Context
+from functools import partial
 from operator import attrgetter
 from types import CoroutineType, coroutine
 from typing import Any
 
+from anyio.lowlevel import cancel_shielded_checkpoint
+from outcome import Error
+
 from .._base.errors import NotAwaitable
-from .._base.loops import Task, unprotected
+from .._base.loops import unprotected
 from .._base.raising import own_frames_dropped
 from .guard import Guard
 from .job import JobRecord, running
@@ -45,15 +49,14 @@ class Steps:
     def __init__(
         self,
         job: JobRecord,
-        task: Task,
         guard: Guard | None,
         next_job: NextJob | None = None,
         context: Context | None = None,
     ) -> None:
         self._calls = calls = _call_each(job)
         context = job.context.copy() if context is None else context
-        steps = _step(calls, job, context, task, guard, next_job)
-        self.__next__, self.send = steps.__next__, steps.send
+        steps = _step(calls, job, context, guard, next_job)
+        self.__next__, self.send = partial(steps.send, None), steps.send
         self.throw, self.close = steps.throw, steps.close
 
     def __await__(self) -> Any:
@@ -67,17 +70,17 @@ def _step(
     calls: Generator[Any, Any, None],
     job: Any,
     context: Context,
-    task: Any,
     guard: Guard | None,
     next_job: NextJob | None,
 ) -> Generator[Any, Any, None]:
     send = calls.send
     # To serve a call from one of the job's threads, trio lends the task that thread's context for
     # a while. The job's own must not be laid over it. asyncio's tasks have no such attribute.
-    own = getattr(task, "context", None)
+    runner = job if guard is None else guard
+    own = getattr(runner.task, "context", None)
     if guard is not None:
         guard.stepped = calls
-    request = context.run(send, None)
+    request, reply = context.run(send, None), None
     while True:
         if job.charge is not None and job.charge.start is None:
             job.submitter.scheduler.record_start(job)
@@ -88,16 +91,31 @@ def _step(
                 if guard.watching:
                     guard.before_wait()
             try:
-                resume, reply = send, (yield request)
+                reply = yield request
             except BaseException as error:
-                # Thrown once we are out of this block, or the job would seem to be handling it.
-                resume, reply = calls.throw, own_frames_dropped(error)
+                thrown = own_frames_dropped(error)
+            else:
+                if own is None or runner.task.context is own:
+                    request = context.run(send, reply)
+                else:
+                    request = send(reply)
+                continue
+            # Thrown from outside the except block, or the job would seem to be handling it.
             try:
-                lent = own is not None and task.context is not own
-                request = resume(reply) if lent else context.run(resume, reply)
+                if own is None or runner.task.context is own:
+                    request = context.run(calls.throw, thrown)
+                else:
+                    request = calls.throw(thrown)
             finally:
-                del reply  # an error that comes back out has this frame in its traceback
-        if next_job is None or (job := next_job(job, waited)) is None:
+                del thrown  # if it comes back out, this frame is in its traceback
+        if next_job is None:
+            break
+        if own is not None and type(reply) is Error:
+            # That is how trio ends a sleep. Until its next turn the error's frames refer to the
+            # task, which would pass for state that the job has left behind.
+            reply = None
+            yield from cancel_shielded_checkpoint().__await__()
+        if (job := next_job(job, waited)) is None:
             break
         context = job.context.copy()
         request = context.run(send, job)

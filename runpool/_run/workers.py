@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import copy_context
-from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from .._admission.ticket import GRANTED, PENDING, RUNNING, SUCCEEDED
-from .._base.loops import Task, Waker, overdue
+from .._base.loops import Waker, overdue, protected
 from .._values.retry import Retry
 from .attempt import finish_raised
-from .guard import Guard
 from .job import JobRecord
 from .reuse import footprint, needs_a_task_each
 from .stepping import Steps
@@ -34,25 +33,23 @@ class Workers:
         self.retry: Retry | None = None  # likewise
         # May load the next item into a job that has just returned, and then says True.
         self.reload: Callable[[Any], bool] | None = None
+        self.ready: deque[JobRecord] = deque()  # granted; any that no longer is, is skipped
+        self.free = 0  # workers that will call `feed` and look at `ready` before they next park
+        self.overdue = False  # whether a deadline has passed that the loop has yet to act on
         self._pool, self._source = pool, source
-        self._ready: deque[JobRecord] = deque()  # granted; any that no longer is, is skipped
-        self._free = 0  # workers that will call `_feed` and look at `_ready` before they next park
         self._idle: dict[Waker, None] = {}
-        self._more_to_read = False  # whether the source stopped feeding only to let others run
-        self._overdue = False  # whether a deadline has passed that the loop has yet to act on
 
     def assign(self, job: JobRecord) -> None:
-        pool = self._pool
-        if needs_a_task_each(pool.loop):
-            pool.spawn(partial(pool.as_member, partial(self._work, job)), _next_name(), job.context)
+        if needs_a_task_each(self._pool.loop):
+            self._pool.spawn(_Worker(self._pool, self._source, job).work, _next_name(), job.context)
             return
-        self._ready.append(job)
-        if len(self._ready) > self._free < job.submitter.starting:
+        self.ready.append(job)
+        if len(self.ready) > self.free < job.submitter.starting:
             self._wake_worker()
 
     def request_feed(self) -> None:
         """Have some worker call the source's `feed`."""
-        if not self._free:
+        if not self.free:
             self._wake_worker()
 
     def dismiss_idle(self) -> None:
@@ -61,19 +58,15 @@ class Workers:
 
     def _wake_worker(self) -> None:
         if self._pool.open:
-            self._free += 1
+            self.free += 1
             if self._idle:
                 self._idle.popitem()[0].wake()
             else:
-                work = partial(self._pool.as_member, partial(self._work, None))
-                self._pool.spawn(work, _next_name())
+                self._pool.spawn(_Worker(self._pool, self._source, None).work, _next_name())
 
-    def _feed(self, _: object = None) -> None:
-        self._more_to_read = self._source.feed()
-
-    async def _park_worker(self) -> bool:
+    async def park_worker(self) -> bool:
         """Wait to be needed. Return False, no longer counted as free, to exit instead."""
-        self._free -= 1
+        self.free -= 1
         self._pool.review_waiters()
         if not self._pool.open or len(self._idle) >= MOST_IDLE:
             return False
@@ -86,107 +79,125 @@ class Workers:
             await waker.wait()
         finally:
             if self._idle.pop(waker, True) is None:  # nobody needed it: it was cancelled
-                self._free += 1
+                self.free += 1
         return True
 
-    def _retire_worker(self) -> None:
+    def retire_worker(self) -> None:
         """A free worker is leaving for good. Another must do what it was counted on for."""
-        self._feed()
-        self._free -= 1
-        if min(len(self._ready), self._pool.submitter.starting) > self._free:
+        self._source.feed()
+        self.free -= 1
+        if min(len(self.ready), self._pool.submitter.starting) > self.free:
             self._wake_worker()
-        elif self._more_to_read:
+        elif self._source.has_more:
             self.request_feed()
         self._pool.review_waiters()
 
-    async def _work(self, own_job: JobRecord | None, task: Task, guard: Guard) -> None:
-        """One worker's life. If its task was made for `own_job`, it runs only that."""
-        pool, ready, reload = self._pool, self._ready, self.reload
-        loop, scheduler = pool.loop, pool.scheduler
-        current: JobRecord | None = None
-        reusable, must_yield = own_job is None, False
 
-        def begin(job: JobRecord) -> JobRecord:
-            nonlocal current
-            self._free -= 1
-            if self._more_to_read:
-                self.request_feed()
-            current, job.guard = job, guard
-            scheduler.begin(job, task)
-            timeout = job.options.timeout or self.timeout
-            if timeout is not None or guard.timeout is not None:
-                guard.set_timeout(timeout)
-            return job
+class _Worker:
+    """One task. It counts as free from its start to its end, except while it has a job."""
 
-        def next_job(job: JobRecord, waited: bool) -> JobRecord | None:
-            """`job` has returned. Going on from here saves leaving `Steps` and coming back."""
-            nonlocal must_yield
-            must_yield = not waited
-            # The 1 is `job.task`.
-            go_on = waited and reusable and marks() == clean + 1 and not guard.used
-            if go_on and reload is not None and not loop.doomed and reload(job):
-                if guard.timeout is not None:
-                    guard.set_timeout(guard.timeout)
-                return job
-            self._free += 1
-            scheduler.finish(job, SUCCEEDED, None, self._feed)
-            while go_on and ready and pool.open and not (self._overdue or loop.doomed):
-                if (job := ready.popleft()).state == GRANTED:
-                    return begin(job)
-            return None
+    def __init__(self, pool: Pool, source: JobSource, own_job: JobRecord | None) -> None:
+        self._pool, self._workers, self._source = pool, pool.workers, source
+        self._loop, self._scheduler, self._reload = pool.loop, pool.scheduler, pool.workers.reload
+        self._own_job = own_job  # if the task was made for one job, and must run no other
+        self._job: JobRecord | None = None
+        self._reusable = own_job is None
+        self._must_yield = False
 
-        async def run(job: JobRecord) -> None:
-            nonlocal current, reusable
-            try:
-                context = None if own_job is None else copy_context()  # with the factory's part
-                await Steps(begin(job), task, guard, next_job, context)
-            except BaseException as error:
-                if current is None or current.state != RUNNING:  # a subscriber's exit request
-                    raise
-                reusable = False
-                self._fail(current, error)
-            finally:
-                current = None
-            if guard.used:
-                reusable = False
-            elif guard.timeout is not None:
-                guard.set_timeout(None)
-
-        marks = footprint(task)
-        clean = marks()
-        try:
-            if own_job is not None:
-                self._free += 1
-                while pool.open and loop.is_doomed(task):
-                    await loop.checkpoint()
-                if pool.open and own_job.state == GRANTED:
-                    await run(own_job)
-            while pool.open and reusable:
-                self._feed()
-                if must_yield or self._overdue or (self._more_to_read and not ready):
-                    # Jobs that never await must not starve others, or outrun a deadline.
-                    self._overdue, must_yield = overdue(), False
-                    await loop.checkpoint()
-                elif not ready:
-                    if not await self._park_worker():
-                        return
-                elif loop.doomed and loop.is_doomed(task):
-                    await loop.checkpoint()
-                elif marks() != clean:
-                    await loop.checkpoint()  # until then, trio refers to a task that has slept
-                    reusable = marks() == clean
-                elif pool.open and ready[0].state == GRANTED:
-                    await run(ready.popleft())
-                else:
-                    ready.popleft()
-        except loop.cancelled:
-            pass  # by a stray task.cancel() between jobs, unless the pool is stopping
-        self._retire_worker()
-
-    def _fail(self, job: JobRecord, error: BaseException) -> None:
+    @protected
+    async def work(self) -> None:
         pool = self._pool
-        self._free += 1
-        retry = None if pool.errors else job.options.retry or self.retry
-        finish_raised(job, error, retry, stopping=not pool.open, then=self._feed)
+        async with pool.membership() as guard:
+            self._guard, self._footprint = guard, footprint(guard.task)
+            self._clean = self._footprint()
+            self._clean_in_job = self._clean + 1 if self._reusable else None  # the 1 is `job.task`
+            self._workers.free += not self._reusable  # `assign` has not counted it
+            with suppress(pool.loop.cancelled):  # a stray task.cancel(), or the pool's own
+                while await self._wait_for_job():
+                    # With a task factory, the task's own context has the factory's part too.
+                    context = copy_context() if self._clean_in_job is None else None
+                    try:
+                        await Steps(self._begin(), guard, self._next_job, context)
+                    except BaseException as error:
+                        self._fail(error)
+                    self._job = None
+                    if guard.used:
+                        self._reusable = False
+                    elif guard.timeout is not None:
+                        guard.set_timeout(None)
+                if self._reusable and pool.open:  # it has parked for the last time
+                    return
+        self._workers.retire_worker()
+
+    async def _wait_for_job(self) -> bool:
+        """Put a granted job in `_job`, to be begun at once. Return False if it is time to go."""
+        pool, workers, loop = self._pool, self._workers, self._loop
+        if self._own_job is not None:
+            self._job, self._own_job = self._own_job, None
+            while pool.open and loop.is_doomed(self._guard.task):
+                await loop.checkpoint()
+            return pool.open and self._job.state == GRANTED
+        while pool.open and self._reusable:
+            self._source.feed()
+            if self._must_yield or workers.overdue or (self._source.has_more and not workers.ready):
+                # Jobs that never await must not starve others, or outrun a deadline.
+                workers.overdue, self._must_yield = overdue(), False
+                await loop.checkpoint()
+            elif not workers.ready:
+                if not await workers.park_worker():
+                    break
+            elif loop.doomed and loop.is_doomed(self._guard.task):
+                await loop.checkpoint()
+            elif self._footprint() != self._clean:
+                self._reusable = False
+            elif self._take_ready_job():
+                return True
+        return False
+
+    def _take_ready_job(self) -> bool:
+        ready = self._workers.ready
+        while ready and self._pool.open:
+            self._job = ready.popleft()
+            if self._job.state == GRANTED:
+                return True
+        self._job = None
+        return False
+
+    def _begin(self) -> JobRecord:
+        job: Any = self._job
+        workers, guard = self._workers, self._guard
+        workers.free -= 1
+        if self._source.has_more:
+            workers.request_feed()
+        job.guard = guard
+        self._scheduler.begin(job, guard.task)
+        timeout = job.options.timeout or workers.timeout
+        if timeout is not None or guard.timeout is not None:
+            guard.set_timeout(timeout)
+        return job  # type: ignore[no-any-return]
+
+    def _next_job(self, job: JobRecord, waited: bool) -> JobRecord | None:
+        """`job` has returned. Going straight on saves leaving `Steps` and coming back."""
+        guard, footprint, reload = self._guard, self._footprint, self._reload
+        go_on = waited and footprint() == self._clean_in_job and not guard.used
+        if go_on and reload is not None and not self._loop.doomed and reload(job):
+            if guard.timeout is not None:
+                guard.set_timeout(guard.timeout)
+            return job
+        self._workers.free += 1
+        self._must_yield = not waited
+        self._scheduler.finish(job, SUCCEEDED, None, self._source.feed)
+        if go_on and not (self._workers.overdue or self._loop.doomed) and self._take_ready_job():
+            return self._begin()
+        return None
+
+    def _fail(self, error: BaseException) -> None:
+        job, pool, workers = self._job, self._pool, self._workers
+        if job is None or job.state != RUNNING:  # it is a subscriber's exit request
+            raise error
+        self._reusable = False
+        workers.free += 1
+        retry = None if pool.errors else job.options.retry or workers.retry
+        finish_raised(job, error, retry, stopping=not pool.open, then=self._source.feed)
         if not pool.open and job.state in PENDING:  # it was lined up for a retry
             pool.scheduler.withdraw_all(pool.submitter, "the work was stopped")

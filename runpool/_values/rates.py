@@ -1,4 +1,4 @@
-"""`Rate` and `Bucket`: what a limit over time says. The arithmetic is in `_meters`."""
+"""`Rate` and `Bucket`: what a limit over time says. The arithmetic is in `meters.py`."""
 
 from __future__ import annotations
 

@@ -29,8 +29,6 @@ class LeaseLost(RunpoolError):
 
 
 class RedisLimits(Limits):
-    revocable = True
-
     def __init__(
         self,
         link: Link,
@@ -39,6 +37,7 @@ class RedisLimits(Limits):
         cancel_on_lease_lost: bool,
     ) -> None:
         super().__init__(settings.rate, settings.per_key, settings.per_key_rate)
+        self.revocable = self.answers_later = True
         self.link, self.settings = link, settings
         self._on_outage = on_outage
         self._standby = on_outage if isinstance(on_outage, Standby) else None

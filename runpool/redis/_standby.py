@@ -47,7 +47,7 @@ class Standby:
     ) -> None:
         with scope:
             try:
-                await self._callers.enter(None, stand_in)
+                await self._callers.begin(stand_in, self._hold.__code__)
             except Exception as error:
                 if not scope.cancel_called:
                     asker.answer([(ticket, error)])

@@ -1,4 +1,4 @@
--- Tickets and their line: the twin of _admission.py and _keys.py.
+-- Tickets and their line: the twin of scheduler.py and order.py.
 -- A ticket's place is its rank, its arrival number and its id, so places sort as text.
 
 local MOST_STEPS = 256 -- tickets decided in one call; the caller comes back for the rest

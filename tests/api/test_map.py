@@ -23,6 +23,7 @@ from runpool import (
     map_concurrent,
     map_settled,
 )
+from runpool._admission.scheduler import Scheduler
 
 MAPS = pytest.mark.parametrize("call", [map_concurrent, map_settled, for_each])
 var = contextvars.ContextVar("var", default="unset")
@@ -650,3 +651,13 @@ async def test_a_debugger_can_see_where_a_job_waits(clock):
                     frames.append(link.cr_frame)
                     link = link.cr_await
             assert "hanging" in [frame.f_code.co_name for frame in frames if frame]
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": 9, "on_settled": lambda _: None}])
+async def test_a_map_with_only_a_cap_submits_a_job_for_each_slot_and_not_each_item(
+    clock, options, monkeypatch
+):
+    submitted, submit = [], Scheduler.submit
+    monkeypatch.setattr(Scheduler, "submit", lambda *args: submitted.append(submit(*args)))
+    assert await map_concurrent(Probe(), range(99), concurrency=3, **options) == list(range(99))
+    assert len(submitted) == 3

@@ -140,3 +140,21 @@ async def test_an_exit_request_from_a_subscriber_ends_the_call(clock):
     with pytest.raises(SystemExit):
         await for_each(Probe(), range(3), limiter=limit, concurrency=1)
     assert (now(), limit.active_count) == (1, 0)
+
+
+async def test_a_block_that_cannot_wait_and_loses_its_grant_was_never_a_job(asyncio_clock):
+    limit = Limiter(1)
+    events = record(limit)
+
+    async def block():
+        with pytest.raises(anyio.WouldBlock):
+            await limit.slot(wait=False).__aenter__()
+
+    async def pause():
+        assert limit.active_count == 1
+        limit.pause()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(block)
+        tasks.start_soon(pause)
+    assert events == []
