@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 import binascii
-import hashlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
-from importlib.resources import files
 from typing import Any, TypeAlias
 from urllib.parse import parse_qs, unquote, urlsplit
 
 try:
     import coredis
-    from coredis.exceptions import NoScriptError
 except ImportError:
     raise ImportError(
         "runpool.redis needs coredis: install runpool's 'redis' extra, or 'pip install coredis'"
     ) from None
 
 ClientFactory: TypeAlias = Callable[[], AbstractAsyncContextManager[Any]]
-
-_SCRIPT = b"".join(
-    files(__package__).joinpath(f"{part}.lua").read_bytes()
-    for part in ("store", "meters", "line", "step")
-)
-_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 
 class Connection:
@@ -33,15 +24,17 @@ class Connection:
     This is below coredis's client, which would repeat commands and reconnect unseen.
     """
 
-    def __init__(self, raw: Any) -> None:
+    def __init__(self, raw: Any, database: int) -> None:
         self._raw = raw
+        self.database = database  # channels are shared by all databases, so their names include it
 
-    async def call(self, keys: list[str], argument: str) -> Any:
-        request = self._raw.create_request
-        try:
-            return await request(b"EVALSHA", _SHA, len(keys), *keys, argument)
-        except NoScriptError:
-            return await request(b"EVAL", _SCRIPT, len(keys), *keys, argument)
+    def subscribe(self, *channels: str) -> None:
+        """Listen to these from before the first command. A refusal fails that command."""
+        self._raw.send_command(b"SSUBSCRIBE", *channels)
+
+    def send(self, command: bytes, *args: str | bytes | int) -> Awaitable[Any]:
+        """Send a command at once, behind any that are in flight. Await the result for its reply."""
+        return self._raw.create_request(command, *args)  # type: ignore[no-any-return]
 
     async def listen(self, hear: Callable[[str | bytes], None]) -> None:
         async with aclosing(self._raw.push_messages) as pushes:
@@ -68,7 +61,7 @@ class Connector:
             )
 
     @asynccontextmanager
-    async def connect(self, tag: str, channel: str) -> AsyncIterator[Connection]:
+    async def connect(self, tag: str) -> AsyncIterator[Connection]:
         """Use a fresh client each time: a pool leaks a place for each connection that drops."""
         async with self._client() as client:
             pool, where = client.connection_pool, {}
@@ -76,8 +69,8 @@ class Connector:
                 slot = binascii.crc_hqx(tag.encode(), 0) % 16384
                 where["node"] = pool.cluster_layout.node_for_slot(slot)
             async with pool.acquire(**where) as raw:
-                raw.send_command(b"SSUBSCRIBE", channel)  # a refusal fails the first call
-                yield Connection(raw)
+                info = await raw.create_request(b"CLIENT", "INFO", decode=True)
+                yield Connection(raw, int(dict(f.split("=", 1) for f in info.split())["db"]))
 
     def _checked(self, url: str) -> str:
         try:

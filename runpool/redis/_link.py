@@ -17,6 +17,7 @@ from .._base.errors import RunpoolError
 from .._base.loops import Loop, protected
 from .._base.waits import Waiters
 from .._values.events import logger
+from . import _script
 from . import _wire as wire
 from ._client import Connection, Connector
 
@@ -158,14 +159,19 @@ class Link:
     async def _session(self) -> None:
         channel = f"{wire.prefix(self.name)}news:{self._id}"
         async with (
-            self._connector.connect(wire.text(self.name), channel) as connection,
+            self._connector.connect(wire.text(self.name)) as connection,
             anyio.create_task_group() as tasks,
         ):
+            connection.subscribe(channel)
+            script = b"EVAL", _script.SOURCE
             tasks.start_soon(self._listen, connection, name="runpool news")
             while True:
                 now = anyio.current_time()
                 call, self._reply_by = self._next_call(now), self._remind(now + self._timeout)
-                reply = await connection.call(self._keys, json.dumps(call))
+                reply = await connection.send(
+                    *script, len(self._keys), *self._keys, json.dumps(call)
+                )
+                script = b"EVALSHA", _script.SHA.encode()
                 self._reply_by = math.inf
                 if not self._answered(call, json.loads(reply), now):
                     break
