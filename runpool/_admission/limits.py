@@ -95,8 +95,12 @@ class Limits(ABC):
     def take(self, ticket: Ticket, now: float) -> Answer:
         """Take all that the ticket needs, or nothing. Its key has let it through already."""
 
+    def confirm(self, ticket: Ticket, now: float) -> bool:
+        """If they are `revocable`: whether a grant is still good, now that its job is to begin."""
+        return True
+
     def start(self, ticket: Ticket, now: float) -> None:
-        """The ticket, which `take` gave a `charge`, has made its first step."""
+        """The ticket, which was given a `charge`, has made its first step."""
 
     @abstractmethod
     def release(self, ticket: Ticket, now: float) -> None:

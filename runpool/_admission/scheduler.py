@@ -176,6 +176,15 @@ class Scheduler:
         finally:
             self.look_again()
 
+    def confirm(self, ticket: Ticket) -> bool:
+        """Under `revocable` limits: recall a grant that has gone stale, and then return False."""
+        now = self.clock.now()
+        if ticket.state != GRANTED or self.limits.confirm(ticket, now):
+            return True
+        self._recall([ticket], now)
+        self._commit(now)
+        return False
+
     def begin(self, ticket: Ticket, task: Task) -> None:
         """Make a grant final. If the ticket has a `charge`, `record_start` must follow."""
         now = self.clock.now()

@@ -102,7 +102,11 @@ class Callers:
         try:
             if job.state == GRANTED:
                 await loop.checkpoint()
-            while job.state in PENDING or (loop.doomed and loop.is_doomed(task)):
+            while (
+                job.state in PENDING
+                or (loop.doomed and loop.is_doomed(task))
+                or (scheduler.limits.revocable and not scheduler.confirm(job))
+            ):
                 if job.state not in PENDING:
                     await loop.checkpoint()
                 elif not job.may_wait and job.state != ASKING:

@@ -136,7 +136,7 @@ class _Worker:
             self._job, self._own_job = self._own_job, None
             while pool.open and loop.is_doomed(self._guard.task):
                 await loop.checkpoint()
-            return pool.open and self._job.state == GRANTED
+            return pool.open and self._may_begin(self._job)
         while pool.open and self._reusable:
             self._source.feed()
             if self._must_yield or workers.overdue or (self._source.has_more and not workers.ready):
@@ -158,10 +158,14 @@ class _Worker:
         ready = self._workers.ready
         while ready and self._pool.open:
             self._job = ready.popleft()
-            if self._job.state == GRANTED:
+            if self._may_begin(self._job):
                 return True
         self._job = None
         return False
+
+    def _may_begin(self, job: JobRecord) -> bool:
+        scheduler = self._scheduler
+        return job.state == GRANTED and (not scheduler.limits.revocable or scheduler.confirm(job))
 
     def _begin(self) -> JobRecord:
         job: Any = self._job

@@ -15,9 +15,11 @@ import anyio
 
 from .._admission.keys import KeyState
 from .._admission.limits import ASKED, GRANT, KEY_BUSY, Answer, Limits
+from .._admission.meters import Charge
 from .._admission.scheduler import Scheduler
 from .._admission.ticket import ASKING, RUNNING, Ticket
 from .._base.errors import RunpoolError
+from .._base.line import Line
 from .._base.loops import Loop
 from . import _wire as wire
 from ._link import Link
@@ -43,12 +45,17 @@ class RedisLimits(Limits):
         self._standby = on_outage if isinstance(on_outage, Standby) else None
         self._cancel_on_lease_lost = cancel_on_lease_lost
         self._closed = self._rate_spent = False
-        self._version = -1  # of `settings`
+        self.version = 0  # of `settings`: when they were changed, or 0 if they never were
+        self._synced = False  # whether `version` is that of the state which Redis now has
         # Each time that a ticket asks it gets a new token, so late news finds nothing.
         self._count = count()
         self._tokens: dict[Ticket, int] = {}  # asking, granted or running
         self._tickets: dict[int, Ticket] = {}
         self._sent: set[Ticket] = set()  # those that Redis may know of
+        self._start_by: dict[Ticket, float] = {}  # for grants under a rate, by the limiter's clock
+        self._early: Line[int] = (
+            Line()
+        )  # the tokens of grants made in advance, by when they are due
         self._pauses: dict[str, float] = {}  # by key: the ends of those asked for in an outage
         self.scheduler = Scheduler(self)
         self.scheduler.bind()
@@ -98,8 +105,25 @@ class RedisLimits(Limits):
             return None
         return None if ticket.may_wait else anyio.WouldBlock()
 
+    def confirm(self, ticket: Ticket, now: float) -> bool:
+        if self._standby is not None and self._standby.serves(ticket):
+            return True
+        timing = self.link.timing
+        if ticket in self._start_by:
+            if (late := now - timing.to_our_clock(self._start_by[ticket])) > 0:
+                timing.missed_by(late)
+                return False
+            timing.in_time()
+            ticket.charge = Charge(None)  # which has its runner call `start`
+        return now < timing.safe_until
+
+    def start(self, ticket: Ticket, now: float) -> None:
+        ticket.charge = None
+        self.link.send("start", str(self._tokens[ticket]), self.link.timing.to_its_clock(now))
+
     def release(self, ticket: Ticket, now: float) -> None:
-        token = self._tokens.pop(ticket)
+        token, ticket.charge = self._tokens.pop(ticket), None
+        self._start_by.pop(ticket, None)
         del self._tickets[token]
         if self._standby is not None:
             self._standby.dismiss(ticket)
@@ -136,7 +160,7 @@ class RedisLimits(Limits):
     # What the link reports
 
     def declare(self) -> list[dict[str, Any]]:
-        self._version, self._sent = -1, set(self._tokens)
+        self._synced, self._sent, self._early = False, set(self._tokens), Line()
         while self._pauses:
             key, until = self._pauses.popitem()
             self.link.send("pause", key, until - self.scheduler.clock.now())
@@ -146,26 +170,47 @@ class RedisLimits(Limits):
 
     def hear(self, news: dict[str, Any]) -> None:
         self._rate_spent = news.get("limited", False)
-        if "limits" in news and news["version"] >= self._version:
-            self._version = news["version"]
+        if "limits" in news and (news["version"] >= self.version or not self._synced):
+            self.version, self._synced = news["version"], True
             if news["limits"] != self.settings.text:
                 settings = wire.Settings.loads(news["limits"])
                 self.scheduler.change_limits(lambda _: self._adopt(settings), afresh=True)
+        if self._standby is not None and not (news.get("paused") or self.link.is_sending("pause")):
+            self._standby.resume()
         answers: list[tuple[Ticket, Answer]] = []
-        for what, token in news["events"]:
+        for what, token, *times in news["events"]:
             ticket = self._tickets.get(int(token))
             if ticket is None or ticket.state != ASKING:
                 continue
             if what == "ask again":
                 self._ask(ticket)
-            elif what in ("granted", "parked"):
-                answers.append((ticket, GRANT if what == "granted" else KEY_BUSY))
+            elif what == "granted":
+                self._start_by.pop(ticket, None)
+                delay = 0
+                if times:
+                    delay, self._start_by[ticket] = times
+                if delay > 0 or (times and self._early.size):
+                    due = self.link.remind(self.link.loop.time() + delay)
+                    self._early.push(due, next(self._count), int(token))
+                else:
+                    answers.append((ticket, GRANT))
+            elif what == "parked":
+                answers.append((ticket, KEY_BUSY))
             elif what == "refused":
                 answers.append((ticket, anyio.WouldBlock()))
             else:
                 unfit = ValueError("the job can never fit the limiter's new limits")
                 answers.append((ticket, self.unfit(ticket) or unfit))
         self.scheduler.answer(answers)
+
+    def start_due(self, now: float) -> float:
+        due: list[tuple[Ticket, Answer]] = []
+        while (entry := self._early.first()) is not None and entry[0] <= now:
+            if (ticket := self._tickets.get(self._early.pop())) is not None:
+                due.append((ticket, GRANT))
+        if due:
+            self.scheduler.answer(due)
+        return math.inf if (entry := self._early.first()) is None else float(entry[0])
 
     def _adopt(self, settings: wire.Settings) -> None:
         self.settings, self.per_key = settings, settings.per_key
@@ -180,7 +225,9 @@ class RedisLimits(Limits):
             capped = min(self.cap, math.inf if ticket.key is None else self.per_key) < math.inf
             if capped and not (self._standby and self._standby.serves(ticket)):
                 lost = LeaseLost(f"the job lost its slot in {self.link.name!r}: {why}")
-                ticket.interrupt(lost, within=self.link.lease_left())
+                ticket.interrupt(
+                    lost, within=max(self.link.timing.lease_ends - self.link.loop.time(), 0)
+                )
         self.scheduler.change_limits(lambda _: None, afresh=True)  # grants not yet begun are void
 
     def close(self) -> None:

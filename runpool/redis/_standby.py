@@ -24,6 +24,7 @@ class Standby:
     def __init__(self, limiter: Limiter) -> None:
         self._callers = limiter._callers
         self._scheduler = limiter._scheduler
+        self._paused = False
         self._stand_ins: dict[Ticket, tuple[Call, anyio.CancelScope]] = {}
 
     def _counted(self, cost: Mapping[str, float] | None) -> dict[str, float]:
@@ -68,10 +69,14 @@ class Standby:
     def pause(self, seconds: float, key: Hashable) -> None:
         self._scheduler.bind()
         self._scheduler.pause(seconds, key)
+        self._paused = self._paused or key is None
 
     def resume(self) -> None:
-        self._scheduler.bind()
-        self._scheduler.resume()
+        """End a pause that was passed on from the shared limiter."""
+        if self._paused:
+            self._paused = False
+            self._scheduler.bind()
+            self._scheduler.resume()
 
     def dismiss(self, ticket: Ticket) -> None:
         if ticket in self._stand_ins:

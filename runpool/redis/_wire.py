@@ -5,10 +5,12 @@ from __future__ import annotations
 import enum
 import json
 import math
+import numbers
 import struct
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -18,7 +20,7 @@ from uuid import UUID
 from .._admission.ticket import Ticket
 from .._values.rates import Bucket, Rate, RateList
 
-LAYOUT = 1  # the version in every key's name
+LAYOUT = 2  # the version in every key's name
 
 
 def text(value: str) -> str:
@@ -26,8 +28,8 @@ def text(value: str) -> str:
     return quote(value, safe="", errors="surrogatepass")
 
 
-def prefix(name: str) -> str:
-    return f"runpool:{LAYOUT}:{{{text(name)}}}:"
+def prefix(name: str, layout: int = LAYOUT) -> str:
+    return f"runpool:{layout}:{{{text(name)}}}:"
 
 
 def key(value: Hashable) -> str:
@@ -38,18 +40,39 @@ def key(value: Hashable) -> str:
         return "s." + text(str.__str__(value))
     if isinstance(value, bytes):
         return "b." + value.hex()
-    if isinstance(value, int | float):
-        return f"n.{int(value) if value % 1 == 0 else float(value)}"
+    if isinstance(value, numbers.Number) and (written := _number(value)) is not None:
+        return f"n.{written}"
     if isinstance(value, tuple):
         return f"({''.join(key(each) + ',' for each in value)})"
     if isinstance(value, UUID):
         return f"u.{value}"
     if isinstance(value, enum.Enum):
-        return f"e.{text(type(value).__name__)}.{text(value.name)}"
+        # A combination of flags may have no name.
+        return f"e.{text(type(value).__name__)}.{text(value.name or f'#{value.value}')}"
     raise TypeError(
         "a key that is shared through Redis must be a string, bytes, a number, a UUID, an enum "
         f"member or a tuple of those, got {type(value).__name__}: pass str(...) of it"
     )
+
+
+def _number(value: Any) -> str | None:
+    """One spelling for numbers that are equal, whatever their types."""
+    if value.imag:
+        return None
+    value = value.real
+    if isinstance(value, numbers.Integral):
+        return str(int(value))
+    try:
+        exact = Fraction(*value.as_integer_ratio())
+    except (OverflowError, ValueError):  # an infinity or a NaN
+        return str(float(value))
+    return str(float(exact) if exact.denominator > 1 and float(exact) == exact else exact)
+
+
+def old_keys(name: str, of: str, rates: Iterable[str]) -> list[str]:
+    """Where layout 1 kept the pause and the meters of a key, or with "" of the whole limiter."""
+    start = prefix(name, layout=1)
+    return [f"{start}pause:{of}", *(f"{start}meter:{rate}:{of}" for rate in rates)]
 
 
 def cost(amounts: Mapping[str, float]) -> dict[str, float]:
@@ -77,8 +100,8 @@ def described(rates: RateList) -> list[dict[str, Any]]:
     fields: list[dict[str, Any]] = []
     for rate in rates:
         values = {name: value for name, value in vars(rate).items() if value}
-        numbers = {name: float(value) for name, value in values.items() if type(value) is int}
-        fields.append(values | numbers | ({"unit": text(rate.unit)} if rate.unit else {}))
+        floats = {name: float(value) for name, value in values.items() if type(value) is int}
+        fields.append(values | floats | ({"unit": text(rate.unit)} if rate.unit else {}))
     seen: Counter[str] = Counter()
     for each in sorted(fields, key=lambda f: str(sorted(f.items()))):
         kind = "rate" if "per" in each else "bucket" if "refill" in each else "budget"
@@ -113,6 +136,12 @@ class Settings:
             | {name: sorted(described(each), key=itemgetter("id")) for name, each in lists.items()},
             sort_keys=True,
         )
+
+    @cached_property
+    def rate_ids(self) -> tuple[list[str], list[str]]:
+        """Those of the overall rates, and those of each key's."""
+        overall, keyed = ([f["id"] for f in described(r)] for r in (self.rate, self.per_key_rate))
+        return overall, keyed
 
     @classmethod
     def loads(cls, stored: str) -> Settings:

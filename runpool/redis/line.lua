@@ -1,20 +1,7 @@
--- Tickets and their line: the twin of scheduler.py and order.py.
+-- Tickets and their line, as in scheduler.py and order.py.
 -- A ticket's place is its rank, its arrival number and its id, so places sort as text.
 
-local MOST_STEPS = 256 -- tickets decided in one call; the caller comes back for the rest
 local ID_AT = 31 -- where a place's id begins
-
-local core, limits -- set by step.lua
-local news = {} -- by client: what it is to be told
-
-local function news_for(client)
-  news[client] = news[client] or { events = {} }
-  return news[client]
-end
-
-local function tell(ticket, what)
-  table.insert(news_for(ticket.client).events, { what, ticket.token })
-end
 
 local function id_of(ticket)
   return ticket.client .. ":" .. ticket.token
@@ -24,26 +11,30 @@ local function save(ticket)
   put("ticket:" .. id_of(ticket), ticket)
 end
 
-local function first_in(name)
-  local place = list(name, 1)[1]
+local function ticket_at(place)
   return place and get("ticket:" .. string.sub(place, ID_AT))
+end
+
+local function first_in(name)
+  return ticket_at(list(name, 1)[1])
 end
 
 local function lane_of(key)
   return "lane|" .. key .. "|"
 end
 
-local function gate_of(key)
-  return put("key:" .. key, get("key:" .. key) or { users = 0, holders = 0, held = {} })
+-- `holders` counts a key's running jobs, and `by` does so for each client.
+local function key_state(key)
+  return put("key:" .. key, get("key:" .. key) or { users = 0, holders = 0, by = {}, held = {} })
 end
 
 -- Move a ticket to the list `name`, or out of any.
 local function move(ticket, name)
   if ticket.list then
-    redis.call("ZREM", ORDER, ticket.list .. ticket.place)
+    delist(ticket.list, ticket.place)
   end
   if name then
-    redis.call("ZADD", ORDER, 0, name .. ticket.place)
+    enlist(name, ticket.place)
   end
   ticket.list = name
   save(ticket)
@@ -51,34 +42,126 @@ end
 
 -- The key may have room: its best parked ticket goes back into line.
 local function reopen(key)
-  local gate = gate_of(key)
-  gate.blocker = nil
-  redis.call("ZREM", TIMERS, key)
-  local parked = gate.holders < (limits.per_key or NEVER) and first_in(lane_of(key))
+  local state = key_state(key)
+  cancel_timer("reopen|", state.timer, key)
+  state.refused, state.timer = nil, nil
+  local parked = state.holders < (limits.per_key or NEVER) and first_in(lane_of(key))
   if parked then
     move(parked, "line|")
   end
 end
 
-local function key_admits(ticket)
-  local key, gate = ticket.key, gate_of(ticket.key)
-  if gate.blocker and ticket.place > gate.blocker then
-    return false
+-- Apply `act`, a function of meters.lua, to a holder's overall charges and to its key's.
+local function on_charges(act, ticket, ...)
+  act(limits.rate, "", core.held, ticket.marks, ...)
+  if ticket.key then
+    act(limits.per_key_rate, ticket.key, key_state(ticket.key).held, ticket.key_marks, ...)
+    reopen(ticket.key)
   end
-  local opens = NEVER
-  if gate.holders < (limits.per_key or NEVER) then
-    opens = math.max(opens_at(limits.per_key_rate, key, gate.held, ticket.cost), paused_until(key))
+  save(ticket)
+end
+
+local function hold(ticket)
+  move(ticket, nil)
+  local client = client_of(ticket.client)
+  core.pending, core.active, core.used = core.pending - 1, core.active + 1, core.used + ticket.weight
+  client.pending, client.used = client.pending - 1, client.used + ticket.weight
+  ticket.marks, ticket.key_marks = {}, {}
+  if ticket.key then
+    local state = key_state(ticket.key)
+    state.holders, state.by[ticket.client] = state.holders + 1, (state.by[ticket.client] or 0) + 1
+    reopen(ticket.key)
   end
-  if opens <= now then
-    return true
+end
+
+-- Under a rate, a grant is good only until `start_by`, and the client lets a later one go. So if it
+-- says nothing, the charge can safely be given that time, and a dead client holds back no rate.
+local function grant(ticket, time)
+  hold(ticket)
+  ticket.marks = charge(limits.rate, "", core.held, ticket.cost, time)
+  if ticket.key then
+    ticket.key_marks = charge(limits.per_key_rate, ticket.key, key_state(ticket.key).held, ticket.cost, time)
   end
-  gate.blocker = ticket.place
-  redis.call("ZADD", TIMERS, opens, key) -- even at NEVER, so that new limits can find it
-  return false
+  if next(ticket.marks) or next(ticket.key_marks) then
+    ticket.start_by = time + get("client:" .. ticket.client).slack
+    set_timer("start|", ticket.start_by, id_of(ticket))
+    tell(ticket, "granted", time - now, ticket.start_by)
+  else
+    tell(ticket, "granted")
+  end
+end
+
+local function start(ticket, time)
+  if ticket.start_by then
+    cancel_timer("start|", ticket.start_by, id_of(ticket))
+    ticket.start_by = nil
+    on_charges(record, ticket, math.min(time, now))
+  end
+end
+
+local function add(ticket)
+  core.arrivals, core.pending = core.arrivals + 1, core.pending + 1
+  local client = client_of(me)
+  ticket.client, client.pending = me, client.pending + 1
+  ticket.place = ticket.place or ticket.rank .. string.format("%014.0f", core.arrivals) .. id_of(ticket)
+  enlist("owned|", id_of(ticket))
+  if ticket.key then
+    local state = key_state(ticket.key)
+    state.users = state.users + 1
+  end
+  move(ticket, "line|")
+end
+
+local function remove(ticket)
+  local client, state = client_of(ticket.client), ticket.key and key_state(ticket.key)
+  if ticket.marks then
+    core.active, core.used, client.used = core.active - 1, core.used - ticket.weight, client.used - ticket.weight
+    if state then
+      local left = state.by[ticket.client] - 1
+      state.holders, state.by[ticket.client] = state.holders - 1, left > 0 and left or nil
+    end
+    cancel_timer("start|", ticket.start_by, id_of(ticket))
+    on_charges(record, ticket, now, "finished")
+  else
+    core.pending, client.pending = core.pending - 1, client.pending - 1
+    move(ticket, nil)
+    if state then
+      reopen(ticket.key)
+    end
+  end
+  delist("owned|", id_of(ticket))
+  put("ticket:" .. id_of(ticket), false)
+  if state then
+    state.users = state.users - 1
+    if state.users == 0 then
+      put("key:" .. ticket.key, false)
+    end
+  end
+end
+
+local function tickets_of(id)
+  local tickets = list("owned|" .. id .. ":", -1)
+  for index, token in ipairs(tickets) do
+    tickets[index] = get("ticket:" .. id .. ":" .. token)
+  end
+  return tickets
+end
+
+-- A silent client's tickets keep their places, for when it calls again.
+local function bring_back(id)
+  for _, place in ipairs(list("aside|" .. id .. "|", -1)) do
+    move(ticket_at(place), "line|")
+  end
+end
+
+-- Deciding
+
+local function rates_of(ticket)
+  return { limits.rate, ticket.key and limits.per_key_rate }
 end
 
 local function can_ever_fit(ticket)
-  for _, rates in ipairs({ limits.rate, ticket.key and limits.per_key_rate }) do
+  for _, rates in ipairs(rates_of(ticket)) do
     for _, rate in ipairs(rates) do
       local missing = rate.unit and not (ticket.cost and ticket.cost[rate.unit])
       if missing or amount_of(rate, ticket.cost) > (rate.limit or rate.capacity) then
@@ -89,124 +172,124 @@ local function can_ever_fit(ticket)
   return ticket.weight <= (limits.concurrency or NEVER)
 end
 
-local function hold(ticket)
-  move(ticket, nil)
-  core.pending, core.active = core.pending - 1, core.active + 1
-  core.used = core.used + ticket.weight
-  ticket.marks, ticket.key_marks = {}, {}
-  if ticket.key then
-    local gate = gate_of(ticket.key)
-    gate.holders = gate.holders + 1
-    reopen(ticket.key)
+-- The largest part that this ticket would take of what its client does not yet have of any limit.
+local function share_of(ticket, client)
+  local share = ticket.weight / math.max((limits.concurrency or NEVER) - client.used, 1)
+  if ticket.key and limits.per_key then
+    share = math.max(share, 1 / math.max(limits.per_key - (key_state(ticket.key).by[ticket.client] or 0), 1))
   end
-end
-
-local function grant(ticket)
-  tell(ticket, "granted")
-  hold(ticket)
-  ticket.marks = charge(limits.rate, "", core.held, ticket.cost)
-  if ticket.key then
-    ticket.key_marks = charge(limits.per_key_rate, ticket.key, gate_of(ticket.key).held, ticket.cost)
-  end
-end
-
-local function add(client, ticket)
-  core.arrivals, core.pending = core.arrivals + 1, core.pending + 1
-  ticket.client = client
-  ticket.place = ticket.place or ticket.rank .. string.format("%014.0f", core.arrivals) .. id_of(ticket)
-  redis.call("ZADD", ORDER, 0, "owned|" .. id_of(ticket))
-  if ticket.key then
-    local gate = gate_of(ticket.key)
-    gate.users, core.keys = gate.users + 1, core.keys + 1
-  end
-  move(ticket, "line|")
-end
-
--- Without `cost`, refund it all.
-local function correct(ticket, cost)
-  amend(limits.rate, "", core.held, ticket.marks, cost)
-  if ticket.key then
-    amend(limits.per_key_rate, ticket.key, gate_of(ticket.key).held, ticket.key_marks, cost)
-    reopen(ticket.key)
-  end
-  save(ticket)
-end
-
-local function remove(ticket)
-  local gate = ticket.key and gate_of(ticket.key)
-  if ticket.marks then
-    core.active, core.used = core.active - 1, core.used - ticket.weight
-    finish(limits.rate, "", core.held, ticket.marks)
-    if gate then
-      gate.holders = gate.holders - 1
-      finish(limits.per_key_rate, ticket.key, gate.held, ticket.key_marks)
-    end
-  else
-    core.pending = core.pending - 1
-    move(ticket, nil)
-  end
-  redis.call("ZREM", ORDER, "owned|" .. id_of(ticket))
-  put("ticket:" .. id_of(ticket), false)
-  if gate then
-    gate.users, core.keys = gate.users - 1, core.keys - 1
-    reopen(ticket.key)
-    if gate.users == 0 then
-      put("key:" .. ticket.key, false)
+  for _, rates in ipairs(rates_of(ticket)) do
+    for _, rate in ipairs(rates) do
+      local size = rate.limit or rate.capacity
+      if rate.smooth then -- grants that pile up would start together
+        size = size * math.min((0.1 + 4 * client.round_trip) / rate.per, 1)
+      end
+      share = math.max(share, amount_of(rate, ticket.cost) / size)
     end
   end
+  return share
 end
 
-local function tickets_of(client)
-  local tickets = list("owned|" .. client .. ":", -1)
-  for index, token in ipairs(tickets) do
-    tickets[index] = get("ticket:" .. client .. ":" .. token)
+-- When the rates will allow a ticket, if that is at most `ahead` away. Else nil, and when to look.
+local function rates_allow(rates, key, held, ticket, ahead)
+  local opens, unsure = opens_at(rates, key, held, ticket.cost)
+  if opens >= NEVER then -- a held charge is in the way, unless it is a spent budget
+    return nil, (first_timer("start|"))
+  elseif unsure then
+    return nil, opens
   end
-  return tickets
+  return opens <= now + ahead and opens or nil, opens - ahead
 end
 
--- Grant in order until the first in line must wait.
--- Returns when to look again, the ticket that waits for then, and whether a rate is the cause.
+-- When the ticket's key will allow it, or nil if the ticket is to be parked.
+local function key_allows(ticket, ahead)
+  local key, state = ticket.key, key_state(ticket.key)
+  if state.refused and ticket.place > state.refused then
+    return nil
+  end
+  local opens, look_at = nil, NEVER
+  if state.holders < (limits.per_key or NEVER) then
+    opens, look_at = rates_allow(limits.per_key_rate, key, state.held, ticket, ahead)
+    if opens and paused_until(key) <= now then
+      return opens
+    end
+    look_at = math.max(look_at, paused_until(key))
+  end
+  cancel_timer("reopen|", state.timer, key)
+  state.refused, state.timer = ticket.place, look_at
+  set_timer("reopen|", look_at, key) -- even at NEVER, so that new limits can find it
+  return nil
+end
+
+-- Decide about the first in line. If it must wait, return when to look again, and why.
+local function decide(ticket)
+  if not can_ever_fit(ticket) then
+    tell(ticket, "unfit")
+    return remove(ticket)
+  elseif not is_there(ticket.client) then
+    move(ticket, "aside|" .. ticket.client .. "|")
+    return ticket.key and reopen(ticket.key)
+  end
+  -- A rate's opening is granted in advance, with the time to wait. If the client had to come and
+  -- ask at that moment, each start would lose a round trip.
+  local client = get("client:" .. ticket.client)
+  local ahead = ticket.impatient and 0 or math.min(1.5 * client.round_trip + 0.002, 0.5)
+  local key_opens = not ticket.key and 0 or key_allows(ticket, ahead)
+  if not key_opens then
+    if not ticket.parked then
+      ticket.parked = true
+      tell(ticket, "parked")
+    end
+    return move(ticket, lane_of(ticket.key))
+  end
+  local opens, look_at = rates_allow(limits.rate, "", core.held, ticket, ahead)
+  local held_back = math.max(core.hold, paused_until(""), core.awaited > 0 and NEVER or 0)
+  if not opens or held_back > now then
+    return math.max(opens and 0 or look_at, held_back), not opens and "rate"
+  elseif core.used + ticket.weight > (limits.concurrency or NEVER) then
+    return NEVER
+  end
+  if ticket.client ~= me then
+    local share = share_of(ticket, client)
+    if client.unheard + share > MOST_UNHEARD * ROUNDING then
+      return now, "client"
+    end
+    client_of(ticket.client).unheard = client.unheard + share
+    if client.unheard + share > MOST_UNHEARD then -- so that the next need not wait for it
+      remind(ticket.client, now + 0.05)
+    end
+  end
+  grant(ticket, math.max(opens, key_opens, now))
+end
+
+-- Grant in order until the first in line must wait, and see to it that someone calls when time
+-- alone could change that. Returns whether a rate is the cause, and whether it has merely paused.
 local function dispatch()
   if core.pending == 0 then
-    return NEVER, nil, false
+    return false, false
   end
-  if core.keys > 0 then
-    for _, key in ipairs(redis.call("ZRANGEBYSCORE", TIMERS, 0, now, "LIMIT", 0, MOST_STEPS)) do
-      reopen(key)
-    end
-  end
-  local wake, ticket, limited = NEVER, nil, false
-  for step = 0, MOST_STEPS do
+  fire_timers("reopen|", reopen)
+  local wake, why, ticket = now, nil, nil
+  for _ = 1, MOST_STEPS do
     ticket = first_in("line|")
-    if not ticket then
+    local wait = not ticket and NEVER
+    if ticket then
+      wait, why = decide(ticket)
+    end
+    if wait then
+      wake = wait
       break
-    elseif step == MOST_STEPS then
-      wake = now
-    elseif not can_ever_fit(ticket) then
-      tell(ticket, "unfit")
-      remove(ticket)
-    elseif ticket.key and not key_admits(ticket) then
-      if not ticket.parked then
-        ticket.parked = true
-        tell(ticket, "parked")
-      end
-      move(ticket, lane_of(ticket.key))
-    else
-      local opens = opens_at(limits.rate, "", core.held, ticket.cost)
-      limited = opens > now
-      opens = math.max(opens, core.hold, paused_until(""))
-      if opens > now then
-        wake = opens
-        break
-      elseif core.used + ticket.weight > (limits.concurrency or NEVER) then
-        break
-      end
-      grant(ticket)
     end
   end
-  local timer = core.keys > 0 and redis.call("ZRANGE", TIMERS, 0, 0, "WITHSCORES") or {}
-  if timer[1] and tonumber(timer[2]) < wake then
-    return tonumber(timer[2]), first_in(lane_of(timer[1])), limited or #limits.per_key_rate > 0
+  local limited, unfinished = why == "rate", why ~= "client" and wake < now + 1e-5
+  local key_due, key = first_timer("reopen|")
+  if key_due < wake then
+    wake, ticket = key_due, first_in(lane_of(key))
+    limited, unfinished = limited or #limits.per_key_rate > 0, wake < now + 1e-5
   end
-  return wake, ticket, limited
+  if wake < NEVER then
+    arrange_call(ticket and ticket.client, wake)
+  end
+  return limited, unfinished
 end
+

@@ -1,11 +1,17 @@
--- The arithmetic of rates, as in _admission/meters.py, except that a grant counts as the start.
--- Each meter is a hash of its own, which expires once it is as good as new.
+-- The arithmetic of rates, as in _admission/meters.py.
+--
+-- A rate must hold by the jobs' own clocks, and a job may start long after its grant: the link may
+-- be slow, or its loop may have stalled. So a charge is `held`, and does not age, until its process
+-- says when the job started. A held charge is tallied by rate in `core.held`, or its key's.
+--
+-- A meter is named by its rate's id and its key, so keys need not all have the same rates.
 
 local CATCH_UP = 0.02
 local ROUNDING = 1 + 1e-10
 local LONGEST_WALK = 128 -- log entries read at a time, so that no rate or cost slows the script
+local FINEST = 5000 -- starts that are closer together than this part of a window share an entry
 
-local meters = {}
+local meters = {} -- those that this call has used, by name
 
 local function amount_of(rate, cost)
   if not rate.unit then
@@ -14,18 +20,15 @@ local function amount_of(rate, cost)
   return cost and cost[rate.unit] or 0
 end
 
-local function name_of(rate, key)
-  return PREFIX .. "meter:" .. rate.id .. ":" .. key
+local function new_meter()
+  return { used = 0, swept = 0, head = 0, tail = 0, last = 0, next_at = 0, behind = 0, stepped = 0, drained = 0 }
 end
 
 local function meter_of(rate, key)
-  local name = name_of(rate, key)
+  local name = rate.id .. ":" .. key
   if not meters[name] then
-    local packed = redis.call("HGET", name, "meter")
-    local meter = packed and cmsgpack.unpack(packed)
-      or { used = 0, head = 0, tail = 0, last = 0, next_at = 0, behind = 0, stepped = 0, drained = 0 }
-    if rate.per and meter.head < meter.tail and meter.last + rate.per <= now then
-      redis.call("UNLINK", name)
+    local meter = get("meter:" .. name) or new_meter()
+    if rate.per and meter.last + rate.per <= now then
       meter.used, meter.head = 0, meter.tail
     elseif rate.capacity then
       if meter.capacity ~= rate.capacity then -- a bucket that has shrunk is at worst empty
@@ -41,6 +44,179 @@ local function meter_of(rate, key)
   end
   return meters[name].state, name
 end
+
+-- Buckets. `used` is how far one is from full.
+
+local function bucket_reaches(rate, meter, level)
+  local missing = level - (rate.capacity * ROUNDING - meter.used)
+  if missing <= 0 then
+    return 0
+  elseif not rate.refill or level > rate.capacity * ROUNDING then
+    return NEVER
+  end
+  return meter.stepped + math.ceil(missing / rate.refill) * rate.every
+end
+
+local function bucket_take(meter, amount)
+  if meter.used == 0 then
+    meter.stepped, meter.drained = now, now
+  end
+  meter.used = math.max(meter.used + amount, 0)
+end
+
+-- Windows. Entries `head` to `tail` - 1 are the log, oldest first, and `used` is their sum. Each is
+-- a time and an amount. Those from `swept` to `head` - 1 have left the window, and await deletion.
+
+local function entry_field(name, n)
+  return "log:" .. name .. ":" .. n
+end
+
+local function window_opens(rate, meter, name, amount)
+  local excess, leaves = meter.used + amount - rate.limit * ROUNDING, now + 1e-6
+  for n = meter.head, meter.head + LONGEST_WALK do
+    if n == meter.tail then
+      return excess <= 0 and meter.next_at or NEVER
+    end
+    local time, size = unpack(get(entry_field(name, n)) or { 0, 0 })
+    if n == meter.head and time + rate.per <= now then
+      meter.head, meter.used, excess = n + 1, meter.used - size, excess - size
+    elseif excess <= 0 then
+      return meter.next_at
+    else
+      excess, leaves = excess - size, time + rate.per
+      if excess <= 0 then
+        return math.max(leaves, meter.next_at)
+      end
+    end
+  end
+  if excess <= 0 then
+    return meter.next_at
+  end
+  return leaves, "no sooner than this, but perhaps later"
+end
+
+-- Returns the entry's number. Time is only ever rounded up, in favour of the limit.
+local function window_log(rate, meter, name, amount, time)
+  meter.last, meter.used = math.max(meter.last, time), meter.used + amount
+  local recent = meter.head < meter.tail and meter.last - (meter.opened or 0) < rate.per / FINEST
+  local entry = recent and get(entry_field(name, meter.tail - 1))
+  if not entry then
+    meter.opened, meter.tail = meter.last, meter.tail + 1
+  end
+  put(entry_field(name, meter.tail - 1), { meter.last, amount + (entry and entry[2] or 0) })
+  return meter.tail - 1
+end
+
+-- Returns whether it has caught up.
+local function sweep(meter, name)
+  local last = math.min(meter.head, meter.swept + MOST_STEPS)
+  for n = meter.swept, last - 1 do
+    put(entry_field(name, n), false)
+  end
+  meter.swept = last
+  return last == meter.head
+end
+
+-- Several rates together
+
+-- When `cost` fits, and whether that is only a time at which to look again.
+local function opens_at(rates, key, held, cost)
+  local latest, unsure = 0, false
+  for _, rate in ipairs(rates) do
+    local meter, name = meter_of(rate, key)
+    local amount, opens, perhaps = amount_of(rate, cost) + (held[rate.id] or 0), nil, nil
+    if rate.capacity then
+      opens = bucket_reaches(rate, meter, amount)
+    else
+      opens, perhaps = window_opens(rate, meter, name, amount)
+      meter.due = opens > now and opens or meter.due
+    end
+    latest, unsure = math.max(latest, opens), unsure or perhaps ~= nil
+  end
+  return latest, unsure
+end
+
+-- For a job that is to start at `time`. Returns its marks: by rate, what it has been charged.
+local function charge(rates, key, held, cost, time)
+  local marks = {}
+  for _, rate in ipairs(rates) do
+    local meter, amount = meter_of(rate, key), amount_of(rate, cost)
+    held[rate.id] = (held[rate.id] or 0) + amount
+    if rate.smooth then
+      local late = math.min(math.max(time - (meter.due or time), meter.behind), CATCH_UP)
+      local refunded = math.max((meter.refund_until or 0) - time, 0)
+      meter.next_at = math.max(meter.next_at, time - late - refunded) + amount * rate.per / rate.limit
+      meter.behind = math.max(time - meter.next_at, 0)
+    end
+    meter.due, marks[rate.id] = nil, { amount = amount }
+  end
+  return marks
+end
+
+local function let_go(held, id, amount)
+  local left = (held[id] or 0) - amount
+  held[id] = left > 1e-9 and left or nil
+end
+
+-- Give held charges their time: those that count from a job's start or, if it has `finished`, all.
+local function record(rates, key, held, marks, time, finished)
+  for _, rate in ipairs(rates) do
+    local mark = marks[rate.id]
+    if mark and not mark.time and (finished or not rate.from_finish) then
+      local meter, name = meter_of(rate, key)
+      let_go(held, rate.id, mark.amount)
+      if rate.capacity then
+        bucket_take(meter, mark.amount)
+        mark.time = now
+      else
+        mark.entry, mark.time = window_log(rate, meter, name, mark.amount, time), time
+      end
+    end
+  end
+  for id, mark in pairs(finished and marks or {}) do
+    if not mark.time then -- its rate has since been removed
+      let_go(held, id, mark.amount)
+    end
+  end
+end
+
+-- Make a job's charges `cost`, or nothing at all if there is no `cost`.
+local function amend(rates, key, held, marks, cost)
+  for _, rate in ipairs(rates) do
+    local mark = marks[rate.id]
+    local amount = mark and (not cost and 0 or rate.unit and cost[rate.unit])
+    if amount then
+      local meter, name = meter_of(rate, key)
+      local change = amount - mark.amount
+      local in_log = mark.entry and mark.time + rate.per > now and mark.entry >= meter.head
+      local entry = in_log and get(entry_field(name, mark.entry))
+      if not mark.time then
+        let_go(held, rate.id, -change)
+      elseif rate.capacity then
+        if change > 0 or meter.drained <= mark.time then
+          bucket_take(meter, change)
+        end
+      elseif entry then
+        put(entry_field(name, mark.entry), { entry[1], entry[2] + change })
+        meter.used = meter.used + change
+      elseif change > 0 then
+        window_log(rate, meter, name, change, now)
+      end
+      if rate.smooth then
+        meter.next_at = meter.next_at + change * rate.per / rate.limit
+        if cost then -- the pace may reach back for time that was waited out in vain
+          meter.refund_until = math.max(meter.refund_until or 0, now - change * rate.per / rate.limit)
+        end
+      end
+      mark.amount = amount
+      if not cost and not mark.time then
+        marks[rate.id] = nil
+      end
+    end
+  end
+end
+
+-- Changing rates
 
 -- Of `old_rates`, the one whose past a new `rate` should count: the longest window of its unit,
 -- or a bucket of its unit that is no longer among `rates`. Nil if `rate` is not new.
@@ -61,149 +237,32 @@ local function forebear(rate, old_rates, rates)
   return best
 end
 
+-- Returns what must be added to the number of an entry in the old log, to find it in the new.
 local function copy_meter(old, rate)
-  local from, to = name_of(old, ""), name_of(rate, "")
-  redis.call("UNLINK", to)
-  if redis.call("COPY", from, to) == 1 and old.capacity and not old.refill then
-    local meter = cmsgpack.unpack(redis.call("HGET", to, "meter"))
+  local from_name, name = old.id .. ":", rate.id .. ":"
+  local from, before = get("meter:" .. from_name) or new_meter(), get("meter:" .. name) or new_meter()
+  local meter, shift = cmsgpack.unpack(cmsgpack.pack(from)), before.tail - from.head
+  for n = from.head, from.tail - 1 do
+    put(entry_field(name, n + shift), get(entry_field(from_name, n)))
+  end
+  meter.kept, meter.swept, meter.head, meter.tail = before.kept, before.swept, before.tail, from.tail + shift
+  if old.capacity and not old.refill then
     meter.stepped = now -- a budget that gains a refill earns it from now on
-    redis.call("HSET", to, "meter", cmsgpack.pack(meter))
   end
+  put("meter:" .. name, meter)
+  return shift
 end
 
--- Buckets. `used` is how far one is from full.
+-- Storing
 
-local function bucket_reaches(rate, meter, level)
-  local missing = level - (rate.capacity * ROUNDING - meter.used)
-  if missing <= 0 then
-    return 0
-  end
-  return rate.refill and meter.stepped + math.ceil(missing / rate.refill) * rate.every or NEVER
-end
-
-local function bucket_take(meter, amount)
-  if meter.used == 0 then
-    meter.stepped, meter.drained = now, now
-  end
-  meter.used = math.max(meter.used + amount, 0)
-end
-
--- Windows. Fields `head` to `tail` - 1 are the log, oldest first, and `used` is their sum.
-
-local function window_opens(rate, meter, name, amount)
-  local excess, leaves = meter.used + amount - rate.limit * ROUNDING, now + 1e-6
-  for n = meter.head, meter.head + LONGEST_WALK do
-    if n == meter.tail then
-      return excess <= 0 and meter.next_at or NEVER
-    end
-    local time, size = cmsgpack.unpack(redis.call("HGET", name, n))
-    if n == meter.head and time + rate.per <= now then
-      redis.call("HDEL", name, n)
-      meter.head, meter.used, excess = n + 1, meter.used - size, excess - size
-    elseif excess <= 0 then
-      return meter.next_at
-    else
-      excess, leaves = excess - size, time + rate.per
-      if excess <= 0 then
-        return math.max(leaves, meter.next_at)
-      end
-    end
-  end
-  return excess <= 0 and meter.next_at or leaves -- no sooner than this: look again then
-end
-
-local function window_log(meter, name, amount)
-  redis.call("HSET", name, meter.tail, cmsgpack.pack(now, amount))
-  meter.tail, meter.used, meter.last = meter.tail + 1, meter.used + amount, now
-  return meter.tail - 1
-end
-
--- Several rates together. `held` has, by rate, what running jobs count under from_finish.
-
-local function opens_at(rates, key, held, cost)
-  local latest = 0
-  for _, rate in ipairs(rates) do
-    local meter, name = meter_of(rate, key)
-    local amount = amount_of(rate, cost)
-    local opens
-    if rate.capacity then
-      opens = bucket_reaches(rate, meter, amount)
-    else
-      opens = window_opens(rate, meter, name, amount + (held[rate.id] or 0))
-      meter.due = opens > now and opens or meter.due
-    end
-    latest = math.max(latest, opens)
-  end
-  return latest
-end
-
--- Returns the marks that `amend` and `finish` need.
-local function charge(rates, key, held, cost)
-  local marks = {}
-  for _, rate in ipairs(rates) do
-    local meter, name = meter_of(rate, key)
-    local mark = { amount = amount_of(rate, cost), time = now }
-    if rate.capacity then
-      bucket_take(meter, mark.amount)
-    elseif rate.from_finish then
-      mark.held, held[rate.id] = true, (held[rate.id] or 0) + mark.amount
-    else
-      mark.entry = window_log(meter, name, mark.amount)
-    end
-    if rate.smooth then
-      local late = math.min(math.max(now - (meter.due or now), meter.behind), CATCH_UP)
-      local refunded = math.max((meter.refund_until or 0) - now, 0)
-      meter.next_at = math.max(meter.next_at, now - late - refunded) + mark.amount * rate.per / rate.limit
-      meter.behind = math.max(now - meter.next_at, 0)
-    end
-    meter.due, marks[rate.id] = nil, mark
-  end
-  return marks
-end
-
--- Make a running job's charges `cost`, or nothing at all if there is no `cost`.
-local function amend(rates, key, held, marks, cost)
-  for _, rate in ipairs(rates) do
-    local mark = marks[rate.id]
-    local amount = mark and (not cost and 0 or rate.unit and cost[rate.unit])
-    if amount then
-      local meter, name = meter_of(rate, key)
-      local change = amount - mark.amount
-      if rate.capacity then
-        if change > 0 or meter.drained <= mark.time then
-          bucket_take(meter, change)
-        end
-      elseif mark.held then
-        held[rate.id] = (held[rate.id] or 0) + change
-      elseif mark.time + rate.per > now and redis.call("HEXISTS", name, mark.entry) == 1 then
-        redis.call("HSET", name, mark.entry, cmsgpack.pack(mark.time, amount))
-        meter.used = meter.used + change
-      elseif change > 0 then
-        window_log(meter, name, change)
-      end
-      if rate.smooth then
-        meter.next_at = meter.next_at + change * rate.per / rate.limit
-        if cost then -- the pace may reach back for time that was waited out in vain
-          meter.refund_until = math.max(meter.refund_until or 0, now - change * rate.per / rate.limit)
-        end
-      end
-      mark.amount = amount
-    end
-  end
-end
-
-local function finish(rates, key, held, marks)
-  for _, rate in ipairs(rates) do
-    local mark = marks[rate.id]
-    if mark and mark.held and mark.amount > 0 then
-      local meter, name = meter_of(rate, key)
-      window_log(meter, name, mark.amount)
-    end
-  end
-  for id, mark in pairs(marks) do -- those of rates since removed, too
-    if mark.held then
-      held[id] = math.max((held[id] or 0) - mark.amount, 0)
-    end
+local function forget_meter(name, meter)
+  meter.used, meter.head = 0, meter.tail
+  if sweep(meter, name) then
+    discard("meter:" .. name, meter)
+  else
+    cancel_timer("forget|", meter.kept, "meter:" .. name)
+    meter.kept = nil
+    keep_until("meter:" .. name, meter, now + 1e-3)
   end
 end
 
@@ -211,16 +270,25 @@ local function write_meters()
   for name, each in pairs(meters) do
     local rate, meter = each.rate, each.state
     local idle = rate.capacity and bucket_reaches(rate, meter, rate.capacity)
-      or math.max(meter.last + rate.per, meter.next_at)
-    if idle <= now then
-      redis.call("UNLINK", name)
+      or math.max(meter.last + rate.per, meter.next_at, meter.refund_until or 0)
+    if idle > now then
+      sweep(meter, name)
+      keep_until("meter:" .. name, meter, idle)
+    elseif meter.kept or meter.swept < meter.tail then
+      forget_meter(name, meter)
     else
-      redis.call("HSET", name, "meter", cmsgpack.pack(meter))
-      if idle >= NEVER then
-        redis.call("PERSIST", name)
-      else
-        redis.call("PEXPIREAT", name, millis(idle))
-      end
+      put("meter:" .. name, false)
     end
   end
+  meters = {}
 end
+
+local function forget(field)
+  local kept = get(field)
+  if kept and kept.tail then
+    forget_meter(string.sub(field, #"meter:" + 1), kept)
+  else
+    put(field, false)
+  end
+end
+

@@ -4,25 +4,42 @@
 -- recognised and skipped. Whenever it is unsure, it adds `sync`: all the tickets that it has.
 -- That replaces what is recorded here, and begins a new `round`; earlier news is then stale.
 
-local call = cjson.decode(ARGV[1])
-local me, sync = call.client, call.sync
+local closed = old_layout_is_closed()
+if not closed and old_processes_are_live() then
+  return cjson.encode({ old_layout = true })
+end
+open_state()
+take_over_old_keys()
 
-core = get("core") or {
-  epoch = me .. ":" .. clock[1] .. "." .. clock[2],
-  version = 0, arrivals = 0, pending = 0, active = 0, used = 0, hold = 0, held = {},
-  keys = 0, -- tickets that have a key
-  expiry = 0,
-  limits = call.limits,
-}
-put("core", core)
-limits = cjson.decode(core.limits)
+local function stop_awaiting(client)
+  core.awaited, client.awaited = core.awaited - (client.awaited and 1 or 0), nil
+end
 
-local function drop_client(client)
-  for _, ticket in ipairs(tickets_of(client)) do
+local function drop_client(id)
+  for _, ticket in ipairs(tickets_of(id)) do
     remove(ticket)
   end
-  put("client:" .. client, false)
-  redis.call("ZREM", LEASES, client)
+  stop_awaiting(client_of(id))
+  cancel_timer("lease|", client_of(id).timer, id)
+  put("client:" .. id, false)
+  core.clients = core.clients - 1
+end
+
+-- A renewal does not move the lease's timer, so one that fires may only have to be set again.
+local function check_lease(id)
+  local client = client_of(id)
+  if client.expires <= now then
+    drop_client(id)
+  else
+    client.timer = client.expires
+    set_timer("lease|", client.timer, id)
+  end
+end
+
+local function tell_everyone()
+  for _, id in ipairs(all_clients()) do
+    news_for(id)
+  end
 end
 
 -- A new overall rate takes over the account of the likest old one, running jobs' marks and all.
@@ -31,37 +48,41 @@ local function inherit(rate, old_rates)
   if not old then
     return
   end
-  copy_meter(old, rate)
+  local shift = copy_meter(old, rate)
   core.held[rate.id] = core.held[old.id]
   for _, id in ipairs(list("owned|", -1)) do
     local ticket = get("ticket:" .. id)
     local mark = ticket.marks and ticket.marks[old.id]
     if mark then
-      ticket.marks[rate.id] = cmsgpack.unpack(cmsgpack.pack(mark))
+      ticket.marks[rate.id] = { amount = mark.amount, time = mark.time, entry = mark.entry and mark.entry + shift }
       save(ticket)
     end
   end
 end
 
-local function set_limits(text)
+local function set_limits(text, version)
   local old_rates = limits.rate
-  core.limits, core.version, limits = text, core.version + 1, cjson.decode(text)
+  core.limits, limits = text, cjson.decode(text)
+  core.version = version or math.max(math.floor(now * 1000), core.version + 1)
   write_meters()
-  meters = {}
   for _, rate in ipairs(limits.rate) do
     inherit(rate, old_rates)
-    meter_of(rate, "") -- so that it expires by the new limit
+    meter_of(rate, "") -- so that it is kept for as long as the new limit needs
   end
-  for _, key in ipairs(redis.call("ZRANGEBYSCORE", TIMERS, 0, NEVER)) do
-    reopen(key)
+  for _, member in ipairs(list("reopen|", -1)) do
+    reopen(string.sub(member, TIME_DIGITS + 1))
   end
-  for _, client in ipairs(redis.call("ZRANGE", LEASES, 0, -1)) do
-    news_for(client)
-  end
+  tell_everyone()
 end
+
+-- The ops
 
 local function mine(token)
   return get("ticket:" .. me .. ":" .. token)
+end
+
+local function my_holder(token)
+  return mine(token) and mine(token).marks and mine(token)
 end
 
 local impatient = {}
@@ -69,10 +90,16 @@ local apply = {}
 
 function apply.ask(ticket)
   if not mine(ticket.token) then
-    add(me, ticket)
+    add(ticket)
   end
   if ticket.impatient then
     table.insert(impatient, ticket.token)
+  end
+end
+
+function apply.start(token, time)
+  if my_holder(token) then
+    start(mine(token), time)
   end
 end
 
@@ -82,27 +109,27 @@ function apply.release(token)
   end
 end
 
-function apply.withdraw(token)
-  if mine(token) and mine(token).marks then
-    correct(mine(token), nil)
+-- Without `cost`, refund it all.
+function apply.correct(token, cost)
+  if my_holder(token) then
+    on_charges(amend, mine(token), cost)
   end
+end
+
+function apply.withdraw(token)
+  apply.correct(token, nil)
   apply.release(token)
 end
 
-function apply.correct(token, cost)
-  if mine(token) and mine(token).marks then
-    correct(mine(token), cost)
-  end
-end
-
 function apply.pause(key, seconds)
-  set_pause(key, math.max(paused_until(key), math.min(now + seconds, NEVER)))
+  set_pause(key, math.max(paused_until(key), now + seconds))
 end
 
 function apply.look() end
 
 function apply.resume()
   set_pause("", 0)
+  tell_everyone()
 end
 
 function apply.refill(id, amount)
@@ -122,22 +149,21 @@ end
 
 local function synchronise()
   local declared = {}
-  for _, ticket in ipairs(sync) do
+  for _, ticket in ipairs(call.sync) do
     declared[ticket.token] = ticket
   end
   for _, ticket in ipairs(tickets_of(me)) do
     local wanted = declared[ticket.token]
     if not wanted then
       remove(ticket)
-    elseif ticket.marks and not wanted.running then
-      -- It never heard of this grant, which may be old: the rates must count its real start.
+    elseif ticket.marks and not wanted.running then -- it never heard of this grant
       wanted.place = ticket.place
       apply.withdraw(ticket.token)
     elseif ticket.parked and not wanted.running then
       tell(ticket, "parked")
     end
   end
-  for _, ticket in ipairs(sync) do
+  for _, ticket in ipairs(call.sync) do
     apply.ask(ticket)
     if ticket.running and not mine(ticket.token).marks then
       hold(mine(ticket.token)) -- its start is past, and was charged then if it could be
@@ -145,116 +171,141 @@ local function synchronise()
   end
 end
 
+-- Returns whether a process that has never been here may join.
+local function admit_newcomer()
+  local asked = call.first_limits
+  if asked == core.limits then
+    return true
+  elseif call.overwrite or core.clients == 0 then
+    set_limits(asked)
+    core.first_limits = asked
+  end
+  return asked == core.first_limits
+end
+
 -- Returns the caller's record, or nil if it must sync first or may not join.
 local function serve()
   local client = get("client:" .. me)
   local lost = call.epoch and (call.epoch ~= core.epoch or client and client.applied < call.acknowledged)
   if lost and core.hold + call.heartbeat < now then
-    core.hold = now + call.heartbeat * 1.1 -- time for the others to say what they hold
+    core.hold = now + call.heartbeat * 1.1
   end
-  if not sync and (lost or not client) then
+  if not call.sync and (lost or not client) then
     return nil
+  elseif not call.epoch and not client and not admit_newcomer() then
+    return nil
+  elseif lost and call.version >= core.version and call.limits ~= core.limits then
+    set_limits(call.limits, math.max(call.version, core.version + 1)) -- it remembers what was lost
+    core.first_limits = call.first_limits
   end
-  if not call.epoch and not client and core.limits ~= call.limits then
-    if not call.overwrite and redis.call("ZCARD", LEASES) > 0 then
-      return nil
-    end
-    set_limits(call.limits)
+  if not client then
+    client = { applied = 0, round = 0, pending = 0, used = 0, clock = -NEVER, timer = now + call.lease }
+    core.clients = core.clients + 1
+    set_timer("lease|", client.timer, me)
   end
-  client = put("client:" .. me, client or { applied = 0, round = 0 })
-  client.deaf = nil
-  redis.call("ZADD", LEASES, now + call.lease, me)
-  for n = math.max(client.applied - call.acknowledged, 0) + 1, #call.ops do
+  put("client:" .. me, client)
+  if call.clock > client.clock then
+    client.clock, client.called_at = call.clock, now
+  end
+  client.expires, client.round_trip, client.slack = now + call.lease, call.round_trip, call.slack
+  core.leased_until = math.max(core.leased_until, client.expires)
+  core.heartbeat = math.max(core.heartbeat, call.heartbeat)
+  if client.silent then
+    bring_back(me)
+  end
+  client.silent, client.alarm, client.unheard = nil, nil, 0
+  for n = math.max(client.applied - call.sent_before, 0) + 1, #call.ops do
     local op = call.ops[n]
     apply[op[1]](op[2], op[3])
   end
-  client.applied = math.max(client.applied, call.acknowledged + #call.ops)
-  if call.round > client.round then
+  client.applied = math.max(client.applied, call.sent_before + #call.ops)
+  if call.round > client.round and call.sync then
     client.round, client.version = call.round, nil
     synchronise()
+    stop_awaiting(client)
   end
   return client
 end
 
-for _, dead in ipairs(redis.call("ZRANGEBYSCORE", LEASES, "-inf", now)) do
-  drop_client(dead)
-end
-
+fire_timers("lease|", check_lease)
+fire_timers("forget|", forget)
 local caller = serve()
 if caller and call.leave then
   drop_client(me)
+  must_renew = true
+end
+fire_timers("start|", function(id)
+  start(get("ticket:" .. id), get("ticket:" .. id).start_by)
+end)
+
+-- After a flush, nothing is granted until all who listen have called, or have had time to.
+if core.roll_call_until and (core.roll_call_until <= now or listeners("all") <= core.clients) then
+  core.roll_call_until = nil
 end
 
-local wake, waiter, limited = dispatch()
-local undecided, refused = wake < now + 1e-5, false
+local limited, unfinished, refused = false, false, false
+if not core.roll_call_until then
+  limited, unfinished = dispatch()
+elseif caller and not call.leave then
+  remind(me, now + 0.05)
+end
 for _, token in ipairs(impatient) do
   local ticket = mine(token)
   if ticket and not ticket.marks then
-    tell(ticket, undecided and "ask again" or "refused")
-    if not undecided then
+    tell(ticket, unfinished and "ask again" or "refused")
+    if not unfinished then
       remove(ticket)
       refused = true
     end
   end
 end
-if refused then
-  wake, waiter, limited = dispatch()
+if refused and not core.roll_call_until then
+  limited = dispatch()
 end
 
--- Nobody polls: the one client whose ticket is due next is told when to call. If it sleeps
--- through that, whoever calls takes over its alarms until it is heard from again.
-local alarm, missed = nil, core.alarm and core.alarm.at < now - 0.25 and core.alarm.client
-if missed and missed ~= me and get("client:" .. missed) then
-  put("client:" .. missed, get("client:" .. missed)).deaf = true
-end
-if waiter and wake < NEVER then
-  alarm = { at = wake, client = get("client:" .. waiter.client).deaf and me or waiter.client }
-  local told = core.alarm and core.alarm.at == wake and core.alarm.client == alarm.client
-  if alarm.client == me or not told then
-    news_for(alarm.client).wake = math.max(wake - now, 0)
-  end
-end
-core.alarm = alarm
+-- Telling
 
 local reply = news_for(me)
 for id, message in pairs(news) do
   local client = get("client:" .. id)
   if client then
-    message.round, message.limited = client.round, limited
+    message.round, message.limited, message.paused = client.round, limited, paused_until("") > now
     if client.version ~= core.version then
-      client.version, message.version, message.limits = core.version, core.version, core.limits
-      put("client:" .. id, client)
+      client_of(id).version, message.version, message.limits = core.version, core.version, core.limits
     end
     if id ~= me then
-      redis.call("SPUBLISH", PREFIX .. "news:" .. id, cjson.encode(message))
+      publish(id, message)
     end
   end
 end
 
 if caller then
-  reply.epoch = core.epoch
+  reply.epoch, reply.now, reply.roll_call = core.epoch, now, core.roll_call_until ~= nil
   reply.active, reply.pending, reply.used = core.active, core.pending, core.used
-  reply.paused = paused_until("") > now
 else
   reply.limits = core.limits
 end
 
+-- Storing
+
 write_meters()
-if (caller and not call.leave) or core.hold > now or redis.call("ZCARD", LEASES) > 0 then
-  -- The four keys outlive every lease. Two would vanish when empty, so each has a placeholder.
-  local renew = core.expiry < now + call.lease
-  core.expiry = renew and now + call.lease + call.heartbeat or core.expiry
-  write_records()
-  if renew then
-    redis.call("ZADD", ORDER, 0, "~")
-    redis.call("ZADD", TIMERS, 2 * NEVER, "")
+local keys = { STATE, ORDER, OLD_STATE, OLD_LEASES }
+if must_renew or not closed or core.expiry < math.max(core.leased_until, core.hold, now) then
+  core.leased_until = core.clients > 0 and core.leased_until or 0
+  local leases = core.clients > 0 and core.leased_until + core.heartbeat or 0
+  core.expiry = math.max(last_kept(), leases, core.hold)
+  if core.expiry <= now then
+    redis.call("UNLINK", unpack(keys))
+    return cjson.encode(reply)
   end
-  if renew or sync then
-    for _, key in ipairs(KEYS) do
-      redis.call("PEXPIREAT", key, millis(core.expiry))
+  close_old_layout()
+  for _, key in ipairs(keys) do
+    if core.expiry >= NEVER then
+      redis.call("PERSIST", key)
+    else
+      redis.call("PEXPIRE", key, string.format("%.0f", math.ceil((core.expiry - now) * 1000)))
     end
   end
-else
-  redis.call("UNLINK", unpack(KEYS))
 end
+write_records()
 return cjson.encode(reply)

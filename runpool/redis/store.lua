@@ -1,18 +1,17 @@
--- The four .lua files are joined into one script: store, meters, line, step.
--- This one names the keys and caches records. docs/redis.md describes the layout.
+-- The .lua files are joined into one script, in the order that _script.py gives.
+-- This one is the storage. All of a limiter lives in two keys, so that the script can declare every
+-- key that it touches: a hash of records, and a sorted set that holds many sorted lists.
 
-local STATE, ORDER, LEASES, TIMERS = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
-local PREFIX = string.sub(STATE, 1, -#"state" - 1)
+local STATE, ORDER = KEYS[1], KEYS[2]
 local NEVER = 1e12 -- a time that does not come
+local MOST_STEPS = 256 -- things done of each kind in one call; the caller comes back for the rest
 
-local clock = redis.call("TIME")
-local now = clock[1] + clock[2] / 1e6
-
-local function millis(time)
-  return string.format("%.0f", math.ceil(time * 1000))
-end
+local call = cjson.decode(ARGV[1])
+local me = call.client
+local now, core, limits -- set by step.lua. `now` is on the limiter's own clock: see recovery.lua.
 
 -- Records are fields of STATE. Each is read at most once, and written back by `write_records`.
+
 local records, touched = {}, {}
 
 local function get(field)
@@ -32,11 +31,11 @@ end
 local function write_records()
   local kept, gone = {}, {}
   local function flush()
-    if kept[1] then
-      redis.call("HSET", STATE, unpack(kept))
-    end
     if gone[1] then
       redis.call("HDEL", STATE, unpack(gone))
+    end
+    if kept[1] then
+      redis.call("HSET", STATE, unpack(kept))
     end
     kept, gone = {}, {}
   end
@@ -51,10 +50,22 @@ local function write_records()
       flush()
     end
   end
+  -- Last of all, since it says that the call has been carried out in full.
+  kept[#kept + 1] = "core"
+  kept[#kept + 1] = cmsgpack.pack(core)
   flush()
 end
 
--- ORDER holds many sorted lists, told apart by how their members begin.
+-- Lists are told apart by how their members in ORDER begin.
+
+local function enlist(name, member)
+  redis.call("ZADD", ORDER, 0, name .. member)
+end
+
+local function delist(name, member)
+  redis.call("ZREM", ORDER, name .. member)
+end
+
 local function list(name, most)
   local members = redis.call("ZRANGEBYLEX", ORDER, "[" .. name, "(" .. name .. "\255", "LIMIT", 0, most)
   for index, member in ipairs(members) do
@@ -63,22 +74,93 @@ local function list(name, most)
   return members
 end
 
--- Pauses outlive the processes that asked for them. The key "" stands for the whole limiter.
-local pauses = {}
+-- Timers are lists whose members begin with a time. `core.due` has, for each such list, a time
+-- before which nothing in it is due, which saves most calls from looking.
+
+local TIME_DIGITS = 19
+
+local function timer(time, what)
+  return string.format("%019.0f", math.ceil(time * 1e6)) .. what
+end
+
+local function time_of(member)
+  return member and tonumber(string.sub(member, 1, TIME_DIGITS)) / 1e6 or NEVER
+end
+
+local function set_timer(name, time, what)
+  enlist(name, timer(time, what))
+  core.due[name] = math.min(core.due[name] or NEVER, time)
+end
+
+local function cancel_timer(name, time, what)
+  if time then
+    delist(name, timer(time, what))
+  end
+end
+
+-- When the list's first timer is due, and what it is for.
+local function first_timer(name)
+  local member = (core.due[name] or NEVER) < NEVER and list(name, 1)[1] or nil
+  core.due[name] = time_of(member)
+  return core.due[name], member and string.sub(member, TIME_DIGITS + 1)
+end
+
+local function fire_timers(name, act)
+  for _ = 1, MOST_STEPS do
+    if (core.due[name] or NEVER) > now then
+      return
+    end
+    local member = list(name, 1)[1]
+    if time_of(member) > now then
+      core.due[name] = time_of(member)
+      return
+    end
+    delist(name, member)
+    act(string.sub(member, TIME_DIGITS + 1))
+  end
+end
+
+-- Meters and pauses outlive the processes that use them. Each is kept until it is as good as new,
+-- and the two keys expire with the last of these and of the leases.
+
+local must_renew = false -- whether the keys' expiry has to be worked out again
+
+local function keep_until(field, record, time)
+  if not record.kept or time > record.kept or (record.kept >= NEVER and time < NEVER) then
+    must_renew = must_renew or record.kept == NEVER
+    cancel_timer("forget|", record.kept, field)
+    record.kept = math.min(time + (time - now) / 8, NEVER) -- longer, so that it seldom has to move
+    set_timer("forget|", record.kept, field)
+    must_renew = must_renew or record.kept > core.expiry
+  end
+  put(field, record)
+end
+
+local function discard(field, record)
+  must_renew = must_renew or record.kept == NEVER
+  cancel_timer("forget|", record.kept, field)
+  put(field, false)
+end
+
+local function last_kept()
+  local member = redis.call("ZREVRANGEBYLEX", ORDER, "(forget|\255", "[forget|", "LIMIT", 0, 1)[1]
+  return member and time_of(string.sub(member, #"forget|" + 1)) or 0
+end
+
+-- The key "" stands for the whole limiter.
 
 local function paused_until(key)
-  pauses[key] = pauses[key] or tonumber(redis.call("GET", PREFIX .. "pause:" .. key)) or 0
-  return pauses[key]
+  local pause = get("pause:" .. key)
+  return pause and pause.ends or 0
 end
 
 local function set_pause(key, time)
-  local name = PREFIX .. "pause:" .. key
-  pauses[key] = time
-  if time <= now then
-    redis.call("DEL", name)
-  elseif time >= NEVER then
-    redis.call("SET", name, NEVER)
+  local pause = get("pause:" .. key) or {}
+  pause.ends = math.min(time, NEVER)
+  if time > now then
+    keep_until("pause:" .. key, pause, pause.ends)
   else
-    redis.call("SET", name, time, "PXAT", millis(time))
+    discard("pause:" .. key, pause)
   end
 end
+

@@ -71,7 +71,7 @@ OWNERS = {
         *["cap", "paused", "pause_timer", "follows_limiter"],
     },
     "_admission/order.py": {"entry", "lane", "turn", "next_lanes", "refused", "rate_limited_keys"},
-    "_admission/limits.py": {"charge", "paused_until"},
+    "_admission/limits.py": {"paused_until"},
 }
 
 

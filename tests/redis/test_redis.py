@@ -33,8 +33,7 @@ def test_cap_and_rate_hold_across_processes_whose_clocks_disagree(redis):
     assert max(itertools.accumulate(1 if what == "start" else -1 for _, what in timeline)) == 3
     starts = [time for time, what in timeline if what == "start"]
     assert len(starts) == 100
-    # A rate counts grants, and a start follows its grant by a little.
-    assert min(late - early for early, late in zip(starts, starts[20:], strict=False)) > 0.4
+    assert min(late - early for early, late in zip(starts, starts[20:], strict=False)) >= 0.5
 
 
 async def test_priority_then_arrival_is_global(two_backends, redis):
@@ -203,16 +202,28 @@ async def test_keys_are_versioned_share_one_tag_and_expire(two_backends, redis):
     rates = [Rate(5, per=0.3), Rate(5, per=0.3, from_finish=True), Bucket(5, refill=5, every=0.3)]
     with Worker(redis, seconds=99, lease=0.5, concurrency=1, jobs=2, per_key=1) as worker:
         await worker.says("start")
-    limits = {"rate": [*rates, Bucket(9)], "per_key_rate": rates}
-    async with connect(redis, name="other", **limits) as limit:
-        await for_each(echo, range(4), limiter=limit, key=str)
-        await limit.pause(0.3)
-        keys = redis.cli("KEYS", "*").split()
-    assert len(keys) > 12
-    assert all(key.startswith(("runpool:1:{t}:", "runpool:1:{other}:")) for key in keys)
-    await until(lambda: echo(redis.cli("DBSIZE") == "1"), 5)
-    budget = redis.cli("KEYS", "*")
-    assert ("budget" in budget, redis.cli("TTL", budget)) == (True, "-1")
+    for name, budget in [("other", []), ("budget", [Bucket(9, unit="t")])]:
+        async with connect(redis, name=name, rate=rates + budget, per_key_rate=rates) as limit:
+            await for_each(
+                echo, range(4), limiter=limit, key=str, cost={"t": 1} if budget else None
+            )
+            await limit.pause(0.3)
+            keys = redis.cli("KEYS", f"*{{{name}}}*").split()
+        assert {f"runpool:2:{{{name}}}:state", f"runpool:2:{{{name}}}:order"} < set(keys)
+        assert all(key.startswith(("runpool:2:{", "runpool:1:{")) for key in keys)
+    await until(lambda: echo(all("{budget}" in key for key in redis.cli("KEYS", "*").split())), 5)
+    state = "runpool:2:{budget}:state"
+    assert redis.cli("TTL", state) == "-1"
+    async with connect(redis, name="budget", rate=rates + budget, per_key_rate=rates) as limit:
+
+        async def only_the_budget_is_left():
+            await limit.statistics()
+            kinds = [field.partition(":")[0] for field in redis.cli("HKEYS", state).split()]
+            return sorted(kinds) == ["begun", "client", "core", "meter"]
+
+        await until(only_the_budget_is_left)
+        await limit.refill(9, unit="t")
+    assert redis.cli("DBSIZE") == "0"
 
 
 async def test_a_scripts_work_does_not_grow_with_a_rate_or_a_cost(two_backends, redis):
@@ -226,7 +237,7 @@ async def test_a_scripts_work_does_not_grow_with_a_rate_or_a_cost(two_backends, 
             await limit.statistics()
             return redis.command_stats()["hget"]["calls"]
 
-    assert await commands(6000) <= await commands(600) + 20
+    assert await commands(20_000) < 300
 
 
 class Colour(enum.Enum):

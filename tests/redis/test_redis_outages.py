@@ -1,5 +1,6 @@
 """RedisLimiter while the server or the network fails."""
 
+import itertools
 import re
 import time
 
@@ -48,27 +49,35 @@ async def test_a_command_that_is_repeated_much_later_is_harmless(two_backends, r
         await for_each(echo, range(4), limiter=limit)
         await limit.refill(1)
         async with limit:
-            calls = re.findall(rb'{"client".*', proxy.sent)
-            keys = [f"runpool:1:{{t}}:{part}" for part in ("state", "order", "leases", "timers")]
+            calls = re.findall(rb'{"epoch".*', proxy.sent)
+            keys = [
+                f"runpool:{part}"
+                for part in ("2:{t}:state", "2:{t}:order", "1:{t}:state", "1:{t}:leases")
+            ]
             sha = re.search(rb"[0-9a-f]{40}", proxy.sent)[0].decode()
+            assert len(calls) > 4
             for call in [*calls, *reversed(calls)]:
                 assert "epoch" in redis.cli("EVALSHA", sha, 4, *keys, call.decode().strip())
             await counts(limit, 1, 0)
         assert [await is_free(limit) for _ in range(2)] == [True, False]
 
 
-async def test_a_grant_made_while_its_waiter_is_cut_off_still_arrives(two_backends, redis):
+async def test_a_waiter_that_is_cut_off_is_passed_over_and_keeps_its_place(two_backends, redis):
+    probe = Probe(0)
     async with proxy_to(redis) as proxy, connect(proxy, concurrency=1) as waiter:
         async with connect(redis, concurrency=1) as holder, anyio.create_task_group() as group:
             async with holder:
-                group.start_soon(waiter.run, probe := Probe(0))
+                group.start_soon(waiter.run, probe, "cut off")
                 await counts(holder, 1, 1)
                 proxy.blocked = True
                 proxy.drop()
-            await counts(holder, 1, 0)
-            assert probe.starts == []
-            proxy.blocked = False
-    assert len(probe.starts) == 1
+            with anyio.fail_after(3):
+                await holder.run(probe, "passes")
+            async with holder:
+                group.start_soon(holder.run, probe, "later")
+                proxy.blocked = False
+                await counts(waiter, 1, 2)
+    assert probe.items == ["passes", "cut off", "later"]
 
 
 async def test_a_hundred_drops_in_a_row(two_backends, redis):
@@ -153,22 +162,23 @@ async def test_jobs_that_came_and_went_in_an_outage_leave_nothing(two_backends, 
         await counts(limit, 0, 0)
 
 
-async def test_a_waiter_that_was_granted_while_cut_off_spends_nothing(two_backends, redis):
-    async with proxy_to(redis) as proxy, connect(proxy, rate=Bucket(1)) as limit:
-        async with connect(redis, rate=Bucket(1)) as other, anyio.create_task_group() as group:
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_grant_that_never_arrives_spends_nothing(two_backends, redis, cancelled):
+    async with proxy_to(redis) as proxy, connect(proxy, rate=Bucket(3)) as limit:
+        async with connect(redis, rate=Bucket(3)) as other, anyio.create_task_group() as group:
             await other.pause()
             group.start_soon(limit.run, echo)
             await counts(other, 0, 1)
-            proxy.blocked = True
-            proxy.drop()
-            with pytest.raises(StoreUnavailable):
-                await limit.statistics()
+            proxy.muted = True
             await other.resume()
             await counts(other, 1, 0)
-            group.cancel_scope.cancel()
-        proxy.blocked = False
+            await anyio.sleep(0.4)  # by when its charge has been given a time
+            if cancelled:
+                group.cancel_scope.cancel()
+            proxy.muted = False
+            proxy.drop()
         await counts(limit, 0, 0)
-        assert await is_free(limit)
+        assert [await is_free(limit) for _ in range(4)] == [True, True, cancelled, False]
 
 
 async def test_a_long_queue_is_refused_job_by_job(two_backends, redis):
@@ -211,9 +221,10 @@ async def test_grants_that_a_cut_off_process_missed_do_not_start_together(two_ba
             await until(lambda: echo(probe.starts))
             proxy.blocked = True
             proxy.drop()
-            await counts(other, 5, 2)
+            await anyio.sleep(0.5)
+            assert (await other.statistics()).pending >= 5
             proxy.blocked = False
-    assert probe.times[-1] - probe.times[1] > 0.5
+    assert min(b - a for a, b in itertools.pairwise(probe.times)) >= 0.1
 
 
 async def test_an_outage_neither_loses_nor_repeats_a_charge_or_a_failed_call(two_backends, redis):

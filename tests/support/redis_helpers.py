@@ -71,6 +71,7 @@ class Proxy:
         self.cut_after = None  # the next command with these bytes arrives, but its reply does not
         self.sent = b""
         self.blocked = False
+        self.muted = False  # whether all that the server says is lost, with the connection left up
 
     def drop(self):
         for scope in self.links:
@@ -91,7 +92,8 @@ class Proxy:
             async for data in server:
                 if doomed:
                     return
-                await client.send(data)
+                if not self.muted:
+                    await client.send(data)
 
         async def pump(direction):
             with suppress(anyio.BrokenResourceError):
