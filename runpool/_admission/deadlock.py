@@ -28,8 +28,9 @@ def can_finish(ticket: Ticket, search: waits.Search) -> bool:
         return False
 
     if key_state is not None:
+        cap = limits.per_key if limits.answers_later else key_state.cap
         holders = ((t.task, 1) for t in reversed(key_state.holders))
-        if not search.can_free(key_state, len(key_state.holders) + 1 - limits.per_key, holders):
+        if not search.can_free(key_state, len(key_state.holders) + 1 - cap, holders):
             return False
 
     needed = submitter.size(scheduler.order.front(submitter) or ticket)

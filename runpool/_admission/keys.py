@@ -21,6 +21,7 @@ class KeyState:
 
     __slots__ = (
         "cap",
+        "closed_from",
         "counted_as_limited",
         "expiry",
         "holders",
@@ -30,7 +31,7 @@ class KeyState:
         "next_lanes",
         "paused_until",
         "rate_limited",
-        "refused",
+        "stopped_lines",
         "timer",
         "users",
     )
@@ -47,8 +48,9 @@ class KeyState:
         # `Order`'s
         self.lanes: dict[Submitter, Lane] = {}
         self.next_lanes: Line[Lane] | None = None  # made when first needed: most keys never wait
-        self.refused: tuple[float, int] | None = None  # while it is closed: the place it refused
+        self.closed_from: tuple[float, int] | None = None  # the place of the ticket that it refused
         self.timer: Entry | None = None  # while it is closed until a known time
+        self.stopped_lines: dict[Submitter, None] = {}  # by a ticket of this key that is too heavy
         self.rate_limited = self.counted_as_limited = False
 
     def opens_at(self, ticket: Ticket, now: float) -> float:

@@ -3,9 +3,10 @@
 The scheduler decides who is next. A `Limits` says whether that ticket may start, and takes all
 that it needs in one step, so no ticket ever holds one limit while it waits for another.
 
-A new limit on the whole limiter goes in `LocalLimits.take` and `release`; one on each key goes in
-`KeyState.opens_at`. One that learns from how attempts end listens in `Scheduler.finish`, where the
-outcome is known before the slot is given on.
+A new limit on the whole limiter goes in `LocalLimits.take` and `release`, and one on each key in
+`open_key` and `KeyState`. While it applies, `cap_only` must be false, which turns off the short
+cuts that go past both. It then sees every attempt, timed, in `Scheduler.finish`, before the slot is
+given on. To move the cap it goes through `Scheduler.change_limits`, so that maps and queues follow.
 """
 
 from __future__ import annotations
@@ -148,8 +149,8 @@ class LocalLimits(Limits):
 
     def _take_stock(self) -> None:
         slots = self._slots
-        self.full = slots is not None and slots.used >= slots.most
-        self._over_cap = slots is not None and slots.used > slots.most
+        self.full = slots is not None and slots.used >= slots.own_cap
+        self._over_cap = slots is not None and slots.used > slots.own_cap
         self._paused = self.paused_until > -math.inf
         self.cap_only = not (self._meters or self.borrow or self._paused or self._over_cap)
 
@@ -177,7 +178,7 @@ class LocalLimits(Limits):
         if slots is not None:
             if not slots.take(ticket.weight):
                 return NO_SLOT
-            self.full = slots.used >= slots.most
+            self.full = slots.used >= slots.own_cap
         if meters is not None:
             ticket.charge = Charge(ticket.cost)
             meters.reserve(ticket.charge, now)

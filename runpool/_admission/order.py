@@ -13,6 +13,11 @@ A submitter that is full or paused loses its turn, until the scheduler offers it
 that its key refuses moves to a lane. When the key may have opened, just one ticket goes back from
 the best lane to its line, and when that one moves on, the next follows. So a blocked key or a full
 map costs nothing while others run, however many tickets it has.
+
+Say maps A and B both have tickets in lanes at one key, and A's are older. The key opens, and A's
+first goes back to A's line, `ahead` of its lane. If A fills up before that ticket is granted, the
+key would stand idle with B waiting. So A notes the key in `keys_to_reopen`, and when it loses its
+turn, B's first ticket is sent for.
 """
 
 from __future__ import annotations
@@ -149,13 +154,15 @@ class Order:
                     self._move_to_lane(ticket, key_state)
                 elif submitter.weighted and submitter.used + ticket.weight > submitter.cap:
                     self.too_heavy = ticket  # lighter ones behind it must not overtake
+                    if key_state is not None:  # unless its key gets busy
+                        key_state.stopped_lines[submitter] = None
                     self._pass_over(submitter)
                 else:
                     return ticket
         return None
 
     def _key_admits(self, ticket: Ticket, key_state: KeyState, now: float) -> bool:
-        if key_state.refused is not None and ticket.place > key_state.refused:
+        if key_state.closed_from is not None and ticket.place > key_state.closed_from:
             return False  # a cheap ticket must not overtake the costly one that was refused
         lane = key_state.lanes.get(ticket.submitter)
         ahead = () if lane is None or ticket in lane.ahead else lane.ahead
@@ -165,7 +172,7 @@ class Order:
         if opens <= now:
             return True
         self._clear_refusal(key_state)
-        key_state.refused = ticket.place
+        key_state.closed_from = ticket.place
         if opens < math.inf:
             key_state.timer = self._timers.at(opens, partial(self._reopen_on_time, key_state))
         if key_state.rate_holds_back(ticket, now):
@@ -176,13 +183,16 @@ class Order:
 
     def reopen(self, key_state: KeyState) -> None:
         """Try the key again, after a change to its holders, its rates or who waits for it."""
-        if key_state.refused is not None:
+        if key_state.closed_from is not None:
             self._clear_refusal(key_state)
+        while key_state.stopped_lines:
+            self.offer(key_state.stopped_lines.popitem()[0])
         next_lanes = key_state.next_lanes
         while next_lanes is not None and next_lanes.size and len(key_state.holders) < key_state.cap:
             lane = next_lanes.pop()
             ticket, submitter = lane.line.pop(), lane.submitter
-            lane.entry = lane.ahead[ticket] = ticket.lane = None
+            lane.ahead[ticket] = None
+            lane.entry = ticket.lane = None
             self._join_line(ticket)
             if submitter.audience is not None:
                 submitter.audience.touch()
@@ -196,7 +206,7 @@ class Order:
         self.reopen(key_state)
 
     def _clear_refusal(self, key_state: KeyState) -> None:
-        key_state.refused = None
+        key_state.closed_from = None
         if key_state.timer is not None:
             self._timers.cancel(key_state.timer)
             key_state.timer = None
@@ -223,7 +233,8 @@ class Order:
         submitter.line.remove(ticket.entry)
         lane = ticket.lane = self._lane(submitter, key_state)
         ticket.entry = lane.line.push(ticket.rank, ticket.seq, ticket)
-        lane.ahead.pop(ticket, None)
+        # Those behind it can speak for the lane no longer, or they would overtake it.
+        lane.ahead = {other: None for other in lane.ahead if other.place < ticket.place}
         submitter.keys_to_reopen.pop(key_state, None)
         self._update(lane)
         if submitter.audience is not None:

@@ -32,7 +32,7 @@ class Audience:
         self.counts = counts
         self.keys = keys  # where its rate-limited keys are tallied
         self.subscribers: dict[object, Callable[[Event], object]] = {}
-        self.watchers: dict[object, Callable[[Any], object]] = {}  # called after every change
+        self.predicates: dict[object, Callable[[Any], object]] = {}  # see `wait_until`
         self.has_waiting = self.has_work = self.rate_limited = False
         self.cost_group: _CostGroup | None = None
         self._touched = touched
@@ -69,9 +69,9 @@ class Reporter:
         self.listening: dict[Audience, None] = {}
         self._scheduler, self._notify = scheduler, notify
         self.touched: dict[Audience, None] = {}
-        self._watching: dict[Audience, None] = {}  # those that have watchers
+        self._with_predicates: dict[Audience, None] = {}  # those that have predicates
         self._cost_groups: dict[Hashable, _CostGroup] = {}
-        self._paused_and_full = (False, False)  # as the watchers last saw them
+        self._paused_and_full = (False, False)  # as the predicates last saw them
 
     # Listeners
 
@@ -86,8 +86,8 @@ class Reporter:
 
     def watch(self, counts: Counts, callback: Callable[[Any], object]) -> Callable[[], None]:
         audience = self._audience(counts)
-        self._watching[audience] = None
-        return self._add(audience, audience.watchers, callback)
+        self._with_predicates[audience] = None
+        return self._add(audience, audience.predicates, callback)
 
     def _audience(self, counts: Counts) -> Audience:
         counts.audience = counts.audience or Audience(counts, self._key_tally(counts), self.touched)
@@ -98,8 +98,8 @@ class Reporter:
     ) -> Callable[[], None]:
         def remove() -> None:
             listeners.pop(token, None)
-            if not audience.watchers:
-                self._watching.pop(audience, None)
+            if not audience.predicates:
+                self._with_predicates.pop(audience, None)
                 if not audience.subscribers and audience.counts.audience is audience:
                     self.forget(audience.counts)
 
@@ -113,7 +113,7 @@ class Reporter:
     def forget(self, counts: Counts) -> None:
         if (audience := counts.audience) is not None:
             counts.audience = None
-            for audiences in (self.listening, self._watching, self.touched):
+            for audiences in (self.listening, self._with_predicates, self.touched):
                 audiences.pop(audience, None)
             self._leave_group(audience)
 
@@ -136,7 +136,7 @@ class Reporter:
         """Whether a listener's levels can change other than by an event that is reported."""
         limits = self._scheduler.limits
         metered = limits.rates or limits.key_rates or self._cost_groups
-        return bool(self.listening and (metered or self._watching))
+        return bool(self.listening and (metered or self._with_predicates))
 
     def refresh(self, now: float) -> float:
         """After a dispatch: touch those whom it affects. Return when time alone next will."""
@@ -153,12 +153,12 @@ class Reporter:
                 if group.rate_limited != (opens > now):
                     group.rate_limited = opens > now
                     self.touched.update(group.audiences)
-        if self._watching:
+        if self._with_predicates:
             if paused := limits.paused_until > now:
                 next_change = min(next_change, limits.paused_until)
             if (seen := (paused, self._is_full())) != self._paused_and_full:
                 self._paused_and_full = seen
-                self.touched.update(self._watching)
+                self.touched.update(self._with_predicates)
         return next_change
 
     def announce(self) -> None:
@@ -179,9 +179,9 @@ class Reporter:
                 if audience.has_work and not counts.active:
                     audience.has_work = False
                     notify((audience.emit, _IDLE))
-            if audience.watchers:
-                for watcher in audience.watchers.values():
-                    notify((watcher, None))
+            if audience.predicates:
+                for predicate in audience.predicates.values():
+                    notify((predicate, None))
         self.touched.clear()
 
     def _regroup(self, audience: Audience) -> None:

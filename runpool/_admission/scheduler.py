@@ -1,10 +1,11 @@
 """The scheduler: the one place where a ticket changes state, or a count changes.
 
-Every method but `wait` is synchronous, so no cancellation can land in the middle of a change. Each
-makes its change and then commits. A commit *dispatches*, granting tickets in order until the next
-must wait, and then *delivers* the notices that have piled up. Users' callbacks run only during
-delivery, when all is consistent, so they may call the scheduler again. The notices of such a call
-join the same pile, and are delivered when the callback has returned.
+Every method but `wait` is synchronous, so no cancellation can land in the middle of a change. One
+that could let a ticket start, or has something to tell, ends in a commit. That *dispatches*,
+granting tickets in order until the next must wait, and then *delivers* the notices that have piled
+up. It calls users' code only during delivery, when all is consistent, so that code may call the
+scheduler again. The notices of such a call join the same pile, and are delivered when the callback
+has returned.
 
 Between calls, no waiting ticket could be granted, and if time alone can change that, the alarm
 is set.
@@ -47,8 +48,9 @@ from .ticket import (
     Ticket,
 )
 
-# A lower cap takes back this many more grants than it must, so that priority decides among the
-# latest. Taking back all would make a run of small changes cost as much as a restart each.
+# When a cap is lowered, the latest grants that have not begun are taken back. A few more are taken
+# than need be and then granted again in order, so that a late ticket of high priority keeps its
+# slot. To take back all of them would make every small change cost as much as a restart.
 _EXTRA_RECALLS = 32
 
 NEVER = math.inf
@@ -97,7 +99,7 @@ class Scheduler:
                     )
                 self.limits.move_to(loop := current_loop())
                 self.clock.move_to(loop)
-                self.loop = loop
+                self.loop, self._needs_upkeep = loop, True
             self._claims += 1
 
     def unclaim(self) -> None:
@@ -210,7 +212,7 @@ class Scheduler:
         pause: float | None = None,
         delay: float = 0,
     ) -> None:
-        """End an attempt. Every attempt that has begun ends here.
+        """End an attempt. All end here, but for the successes that `reuse` counts.
 
         Args:
             state: SUCCEEDED, FAILED or CANCELLED; or BACKING_OFF, to try again after `delay`.
@@ -293,7 +295,7 @@ class Scheduler:
         submitter.used += ticket.weight if submitter.weighted else 1
         if (key_state := ticket.key_state) is not None:
             key_state.holders[ticket] = None
-            if key_state.lanes:
+            if key_state.lanes or key_state.stopped_lines:
                 self.order.reopen(key_state)
         self._mark_granted(ticket)
 
@@ -343,7 +345,7 @@ class Scheduler:
             self.order.offer(submitter)
         if (key_state := ticket.key_state) is not None:
             del key_state.holders[ticket]
-            if key_state.lanes:
+            if key_state.lanes or key_state.stopped_lines:
                 self.order.reopen(key_state)
 
     def _back_off(
@@ -442,6 +444,8 @@ class Scheduler:
         self._commit(self.clock.now())
 
     def _commit(self, now: float) -> None:
+        # A dispatch is skipped only if it would do nothing: no ticket can be granted, no timer or
+        # alarm is set, no tally is out of date, and the limiter has not just gone idle.
         if (
             (self.order.turns.size and not self.limits.full)
             or self._needs_upkeep

@@ -31,11 +31,20 @@ class Slots:
     and one that is given back stays `spare` for the next job until `return_spares`.
     """
 
-    __slots__ = ("_backend", "_borrowed", "_extra", "_tokens", "adopted", "most", "spare", "used")
+    __slots__ = (
+        "_backend",
+        "_borrowed",
+        "_extra",
+        "_tokens",
+        "adopted",
+        "own_cap",
+        "spare",
+        "used",
+    )
 
     def __init__(self, cap: float, adopted: Tokens | None = None) -> None:
         self.adopted = adopted is not None
-        self.most = cap  # an own limiter's cap; inf for an adopted one, which others may resize
+        self.own_cap = cap  # an own limiter's cap; inf for an adopted one, which others may resize
         self.used = self.spare = self._extra = 0
         self._tokens: Any = anyio.CapacityLimiter(cap) if adopted is None else adopted
         self._backend = "trio" if is_from_trio(adopted, "CapacityLimiter") else None
@@ -43,7 +52,7 @@ class Slots:
 
     def move_to(self, loop: Loop) -> None:
         if not self.adopted:  # a capacity limiter is tied to the first backend that uses it
-            self._tokens = anyio.CapacityLimiter(self.most)
+            self._tokens = anyio.CapacityLimiter(self.own_cap)
         elif loop is not NO_LOOP:
             self._backend = self._backend or loop.name
             if self._backend != loop.name:
@@ -54,18 +63,18 @@ class Slots:
 
     @property
     def cap(self) -> float:
-        return self._tokens.total_tokens if self.adopted else self.most
+        return self._tokens.total_tokens if self.adopted else self.own_cap
 
     def resize(self, cap: float) -> None:
         if not self.adopted:
-            self.most = cap
+            self.own_cap = cap
         self._tokens.total_tokens = max(cap - self._extra, 0)
 
     def free(self) -> float:
         return self._tokens.available_tokens + self.spare  # type: ignore[no-any-return]
 
     def take(self, weight: int) -> bool:
-        if self.used + weight > self.most:
+        if self.used + weight > self.own_cap:
             return False
         if self.spare:
             self.spare -= 1
@@ -77,7 +86,7 @@ class Slots:
         self.used += weight
         if weight > 1:
             self._extra += weight - 1
-            self.resize(self.most)
+            self.resize(self.own_cap)
         return True
 
     def give(self, weight: int) -> None:
@@ -88,7 +97,7 @@ class Slots:
         self.spare += 1
         if weight > 1:
             self._extra -= weight - 1
-            self.resize(self.most)
+            self.resize(self.own_cap)
 
     def return_spares(self) -> None:
         while self.spare:

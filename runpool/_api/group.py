@@ -167,7 +167,7 @@ class Group(Generic[R]):
 
     def _join(self, job: QueueJob) -> None:
         self._jobs.append(job)
-        job.on_ended = self._on_ended
+        job.tell_group = self._on_ended
         if self._cancelled:
             self._engine.cancel([job], "its group had been cancelled")
 
@@ -177,7 +177,7 @@ class Group(Generic[R]):
         # One whose options were at fault has already failed, and stays to be received.
         self._jobs[first:] = [job for job in added if job.state in ENDED]
         for job in added:
-            job.on_ended = None
+            job.tell_group = None
         self._engine.cancel(added, "the queue had no room for the jobs added with it")
         self._advance()
 

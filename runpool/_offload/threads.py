@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import math
 import os
@@ -19,6 +20,7 @@ import anyio.to_thread
 from .._base import checks
 from .._base.errors import RunpoolError
 from .._base.raising import note, own_frames_dropped, reraise
+from .._run.job import running
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,12 +67,17 @@ def in_thread(
 
     @functools.wraps(fn, updated=())
     async def threaded(*args: P.args, **kwargs: P.kwargs) -> R:
-        value, error = await anyio.to_thread.run_sync(
-            _capture,
-            functools.partial(fn, *args, **kwargs),
-            abandon_on_cancel=abandon_on_cancel,
-            limiter=_uncapped(),
-        )
+        try:
+            value, error = await anyio.to_thread.run_sync(
+                _capture,
+                functools.partial(fn, *args, **kwargs),
+                abandon_on_cancel=abandon_on_cancel,
+                limiter=_uncapped(),
+            )
+        except asyncio.CancelledError:
+            if (job := running.get()) is not None and job[0].guard is not None:
+                job[0].guard.thread_was_cancelled()
+            raise
         try:
             reraise(error)
         finally:

@@ -83,6 +83,10 @@ class Callers:
         try:
             job.waker = scheduler.loop.waker()
             job.submit(False, kwargs)
+        except BaseException:  # a subscriber's exit request
+            if job.state in NOT_BEGUN:
+                scheduler.withdraw({job: None})
+            raise
         finally:
             scheduler.unclaim()
         return job
@@ -125,13 +129,19 @@ class Callers:
             reraise(job.take_error())
         job.caller = task
         loop.held.setdefault(task, []).append(job)
-        if entered_by is None:
-            scheduler.begin(job, task)
-            return
         # Code that does not use an `async with` statement may be passing the slot to another task,
         # so it is taken to be a slot that will come free.
-        by_hand = "__aenter__" in entered_by.co_names or entered_by.co_name == "enter_async_context"
-        scheduler.begin(job, None if by_hand else task)
+        by_hand = entered_by is not None and (
+            "__aenter__" in entered_by.co_names or entered_by.co_name == "enter_async_context"
+        )
+        try:
+            scheduler.begin(job, None if by_hand else task)
+        except BaseException as error:  # a subscriber's exit request
+            loop.let_go(task, job)
+            finish_raised(job, error, None, stopping=True)
+            raise
+        if entered_by is None:
+            return
         if job.charge is not None and job.charge.start is None:
             scheduler.record_start(job)
         if scheduler.limits.revocable:

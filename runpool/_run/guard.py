@@ -23,6 +23,8 @@ import math
 from abc import ABC, abstractmethod
 from enum import Enum, auto
 from gc import get_referents
+from inspect import isasyncgen
+from itertools import chain, count
 from typing import Any
 
 import anyio
@@ -33,6 +35,7 @@ from .._base.loops import Loop, overdue, protected
 from .._values.events import logger
 
 GRACE = 10  # seconds that a cancelled job has for its clean-up, on asyncio
+_MOST_TURNS_TO_WAKE = 3  # of the loop, for which a job that is about to wake is left to do so
 
 
 class Guard(ABC):
@@ -88,6 +91,9 @@ class Guard(ABC):
         return overdue()
 
     def before_wait(self) -> None: ...
+
+    def thread_was_cancelled(self) -> None:
+        """`check_cancelled` has raised in the job's thread, and that counts as its cancellation."""
 
 
 def new_guard(loop: Loop) -> Guard:
@@ -180,7 +186,10 @@ class _AsyncioGuard(Guard):
             self.task.uncancel()
         self._outer.cancel_scope.shield = True  # so that leaving raises no anyio cancellation
         self._screen.__exit__(None, None, None)
-        await self._outer.__aexit__(None, None, None)
+        try:
+            await self._outer.__aexit__(None, None, None)
+        finally:
+            self._screen.shield = False  # a thread that the job abandoned still looks through it
 
     def cancelled_from_outside(self) -> bool:
         return self.task.cancelling() > self._requests or overdue()
@@ -240,7 +249,11 @@ class _AsyncioGuard(Guard):
         """
         with anyio.CancelScope():  # leaving a scope has anyio schedule that round, if it had not
             self._outer.cancel_scope.cancel()
-        while self._phase is _Phase.AIMING:
+        for turn in count():
+            if self._phase is not _Phase.AIMING:
+                return
+            if turn >= _MOST_TURNS_TO_WAKE:  # it always has a reply waiting, as on a fast socket
+                self.awaited = None
             self._screen.shield = False
             if not self._task_info.has_pending_cancellation():
                 self._enter(_Phase.SHIELDED, screen=False)
@@ -256,7 +269,7 @@ class _AsyncioGuard(Guard):
             return False
         # It may have had its cancellation already: from `check_cancelled` in its thread, or from a
         # shutdown that cancels every task. A second one would cut the clean-up short.
-        if _handles_cancellation(self.stepped):
+        if _is_cleaning_up(self.stepped):
             self._enter(_Phase.GIVING_WAY, screen=True)
         else:
             self._enter(_Phase.CLEANING_UP, screen=True)
@@ -268,8 +281,13 @@ class _AsyncioGuard(Guard):
         if self._phase is _Phase.SHIELDED:
             if self._task_info.has_pending_cancellation() and not self._try_to_cancel():
                 self._start_aiming()
-        elif self._phase is _Phase.GIVING_WAY and not _handles_cancellation(self.stepped):
+        elif self._phase is _Phase.GIVING_WAY and not _is_cleaning_up(self.stepped):
             self._start_aiming()  # that was a timeout of its own, and it is carrying on
+
+    def thread_was_cancelled(self) -> None:
+        if self._phase is _Phase.SHIELDED:
+            self._enter(_Phase.GIVING_WAY, screen=True)
+            self._start_grace()
 
     def _start_grace(self) -> None:
         self._end_grace_at(min(self.task.get_loop().time() + GRACE, self._last_moment))
@@ -291,11 +309,20 @@ class _AsyncioGuard(Guard):
         self._enter(_Phase.OVER, screen=False)
 
 
-def _handles_cancellation(link: object) -> bool:
-    """Whether a suspended coroutine, or one that it awaits, is dealing with a `CancelledError`."""
+def _is_cleaning_up(link: Any) -> bool:
+    """Whether a suspended coroutine, or one that it awaits, is handling a `CancelledError`."""
+    handling = False
     while link is not None:
-        # Nothing but the garbage collector will tell what a suspended frame is handling.
-        if any(isinstance(each, asyncio.CancelledError) for each in get_referents(link)):
-            return True
-        link = getattr(link, "cr_await", None) or getattr(link, "gi_yieldfrom", None)
-    return False
+        # Only the garbage collector will tell what a suspended frame is handling. It comes last.
+        referents = get_referents(link)
+        handling = handling or any(
+            isinstance(each, asyncio.CancelledError) for each in referents[-1:]
+        )
+        if getattr(link, "__name__", None) == "checkpoint_if_cancelled":
+            return False  # it has seen `outer`, and will spin until it is cancelled
+        links = (getattr(link, name, None) for name in ("cr_await", "gi_yieldfrom", "ag_await"))
+        generators = filter(
+            isasyncgen, referents if type(link).__name__.startswith("async_generator_") else ()
+        )
+        link = next(chain(filter(None, links), generators), None)
+    return handling

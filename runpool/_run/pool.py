@@ -1,7 +1,8 @@
 """A pool: the tasks of one map or queue, from the first to the last, and the errors that stop them.
 
-The task that serves a pool does nothing but stay parked. Cancelling it clears `open` in the very
-same call, so workers can check for cancellation before each job by reading a flag.
+The task that serves a pool opens it, and then stays parked until the end. Cancelling it clears
+`open` in the very same call, so workers can check for cancellation before each job by reading a
+flag.
 """
 
 from __future__ import annotations
@@ -31,12 +32,12 @@ from .workers import Workers
 class JobSource(Protocol):
     """What a pool runs the jobs of: a batch or a queue."""
 
-    has_more: bool  # whether `feed` last stopped only to let other tasks run
+    needs_feeding: bool  # whether `feed` is owed a call. Each call clears it, and may set it again.
 
     def opened(self) -> None:
         """The pool can start tasks. No job has started."""
 
-    def feed(self, finished: object = None) -> None:
+    def feed(self, _: object = None) -> None:
         """Submit more jobs, if there is call for them. A worker calls this between jobs."""
 
     def expects_more(self) -> bool:
@@ -139,8 +140,13 @@ class Pool:
         """Serve in a task of its own, beside a block that must end with `leave_block`."""
 
         async def serve() -> None:
-            with suppress(self.loop.cancelled):  # or the task group would cancel the block too
-                await self._serve(surroundings)
+            with anyio.CancelScope() as scope:
+                with suppress(self.loop.cancelled):  # or the task group would cancel the block too
+                    await self._serve(surroundings)
+                # On asyncio, a scope that is cancelled and shielded settles this task's count of
+                # cancellations. Else anyio takes it off the block's, and a task.cancel() is lost.
+                scope.shield = True
+                scope.cancel()
 
         self._beside = await anyio.create_task_group().__aenter__()
         self._beside.start_soon(serve, name="runpool")

@@ -74,7 +74,7 @@ class QueueEngine:
         self._in_wait_until: dict[Waiters, None] = {}
         self._max_pending, self._fail_fast, self._on_error = max_pending, fail_fast, on_error
         self._evictable = _Evictable() if evict else None
-        self.has_more = False
+        self.needs_feeding = False
         self._count = 0
         self._named: dict[Hashable, QueueJob] = {}
         self._putters: OrderedDict[Waiters, None] = OrderedDict()
@@ -189,7 +189,7 @@ class QueueEngine:
                 "use 'await queue.put(...)' to wait for room"
             )
         job = QueueJob(submitter, self._count, options, fn, args, copy_context())
-        job.engine, job.name, job.on_ended, job.traceback = self, name, None, None
+        job.engine, job.name, job.tell_group, job.traceback = self, name, None, None
         self._count += 1
         if name is not None:
             self._named[name] = job
@@ -239,8 +239,9 @@ class QueueEngine:
             self._has_room() or not next_up or any(deadlock.can_finish(t, search) for t in next_up)
         )
 
-    def feed(self, finished: object = None) -> None:
+    def feed(self, _: object = None) -> None:
         """A queue has no input to read, but it may have someone to wake."""
+        self.needs_feeding = False
         if self._putters and self._has_room():
             next(iter(self._putters)).wake()
         submitter = self.submitter
@@ -287,8 +288,8 @@ class QueueEngine:
             self._unsuccessful(job, job.error, bool(waiters and waiters.wakers))
         if waiters is not None:
             waiters.wake()
-        if (tell_group := job.on_ended) is not None:
-            job.on_ended = None
+        if (tell_group := job.tell_group) is not None:
+            job.tell_group = None
             tell_group(job)
 
     def _unsuccessful(self, job: QueueJob, error: BaseException, awaited: bool) -> None:
@@ -306,7 +307,7 @@ class QueueEngine:
             except BaseException as fault:
                 self.pool.stop(chain(fault, error))
         elif not self._fail_fast:
-            expected = awaited or job.on_ended is not None
+            expected = awaited or job.tell_group is not None
             self.unreceived.add(job, job.id, logged=not expected)
             if not expected:
                 log_failure(_UNAWAITED, job.id, error)

@@ -34,12 +34,12 @@ _STATUS: dict[str, Status] = {
 
 
 class QueueJob(JobRecord, Job[Any]):
-    __slots__ = ("__weakref__", "engine", "name", "on_ended", "traceback")
+    __slots__ = ("__weakref__", "engine", "name", "tell_group", "traceback")
 
     index: int
     engine: QueueEngine
     name: Hashable  # its id, or None until a made-up one is needed
-    on_ended: Callable[[QueueJob], None] | None  # its group's
+    tell_group: Callable[[QueueJob], None] | None  # that it has ended, if it is in one
     traceback: TracebackType | None  # of its error as first raised, once it has one
 
     def __repr__(self) -> str:

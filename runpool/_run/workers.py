@@ -9,7 +9,7 @@ from contextvars import copy_context
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from .._admission.ticket import GRANTED, PENDING, RUNNING, SUCCEEDED
+from .._admission.ticket import GRANTED, NOT_BEGUN, RUNNING, SUCCEEDED
 from .._base.loops import Waker, overdue, protected
 from .._values.retry import Retry
 from .attempt import finish_raised
@@ -35,7 +35,7 @@ class Workers:
         self.reload: Callable[[Any], bool] | None = None
         self.ready: deque[JobRecord] = deque()  # granted; any that no longer is, is skipped
         self.free = 0  # workers that will call `feed` and look at `ready` before they next park
-        self.overdue = False  # whether a deadline has passed that the loop has yet to act on
+        self.past_deadline = False  # whether a deadline has passed that the loop has yet to act on
         self._pool, self._source = pool, source
         self._idle: dict[Waker, None] = {}
 
@@ -44,11 +44,12 @@ class Workers:
             self._pool.spawn(_Worker(self._pool, self._source, job).work, _next_name(), job.context)
             return
         self.ready.append(job)
-        if len(self.ready) > self.free < job.submitter.starting:
+        if len(self.ready) > self.free and job.submitter.starting > self.free:
             self._wake_worker()
 
     def request_feed(self) -> None:
         """Have some worker call the source's `feed`."""
+        self._source.needs_feeding = True  # in case the only free worker has just done so
         if not self.free:
             self._wake_worker()
 
@@ -88,7 +89,7 @@ class Workers:
         self.free -= 1
         if min(len(self.ready), self._pool.submitter.starting) > self.free:
             self._wake_worker()
-        elif self._source.has_more:
+        elif self._source.needs_feeding:
             self.request_feed()
         self._pool.review_waiters()
 
@@ -134,14 +135,19 @@ class _Worker:
         pool, workers, loop = self._pool, self._workers, self._loop
         if self._own_job is not None:
             self._job, self._own_job = self._own_job, None
+            self._source.feed()
             while pool.open and loop.is_doomed(self._guard.task):
                 await loop.checkpoint()
             return pool.open and self._job.state == GRANTED
         while pool.open and self._reusable:
             self._source.feed()
-            if self._must_yield or workers.overdue or (self._source.has_more and not workers.ready):
+            if (
+                self._must_yield
+                or workers.past_deadline
+                or (self._source.needs_feeding and not workers.ready)
+            ):
                 # Jobs that never await must not starve others, or outrun a deadline.
-                workers.overdue, self._must_yield = overdue(), False
+                workers.past_deadline, self._must_yield = overdue(), False
                 await loop.checkpoint()
             elif not workers.ready:
                 if not await workers.park_worker():
@@ -167,7 +173,7 @@ class _Worker:
         job: Any = self._job
         workers, guard = self._workers, self._guard
         workers.free -= 1
-        if self._source.has_more:
+        if self._source.needs_feeding:
             workers.request_feed()
         job.guard = guard
         self._scheduler.begin(job, guard.task)
@@ -187,7 +193,11 @@ class _Worker:
         self._workers.free += 1
         self._must_yield = not waited
         self._scheduler.finish(job, SUCCEEDED, None, self._source.feed)
-        if go_on and not (self._workers.overdue or self._loop.doomed) and self._take_ready_job():
+        if (
+            go_on
+            and not (self._workers.past_deadline or self._loop.doomed)
+            and self._take_ready_job()
+        ):
             return self._begin()
         return None
 
@@ -199,5 +209,5 @@ class _Worker:
         workers.free += 1
         retry = None if pool.errors else job.options.retry or workers.retry
         finish_raised(job, error, retry, stopping=not pool.open, then=self._source.feed)
-        if not pool.open and job.state in PENDING:  # it was lined up for a retry
+        if not pool.open and job.state in NOT_BEGUN:  # it was lined up for a retry
             pool.scheduler.withdraw_all(pool.submitter, "the work was stopped")

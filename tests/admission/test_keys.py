@@ -1,13 +1,14 @@
 import collections
 import gc
 import itertools
+import random
 
 import anyio
 import pytest
 from helpers import Counted, Probe, background, echo, idle
-from loops import now
+from loops import now, settle
 
-from runpool import Bucket, Limiter, Rate, Retry, RetryAfter, current_job, for_each
+from runpool import Bucket, Limiter, Queue, Rate, Retry, RetryAfter, current_job, for_each
 
 
 def first(item):
@@ -136,3 +137,49 @@ async def test_a_per_key_rate_checks_the_cost_of_keyed_jobs_only(clock):
     for cost, message in [(None, "a rate counts"), ({"tokens": 9}, "never fit")]:
         with pytest.raises(ValueError, match=message):
             await limit.run(echo, key="k", cost=cost)
+
+
+async def test_priority_holds_at_a_key_whose_next_job_waits_for_room_in_its_queue(clock):
+    probe = Probe(lambda job: job[1])
+    jobs = [(0, "a", 0, 2), (0, "a", 0, 1), (0, None, 0, 3), (1, "a", 5, 2)]
+    jobs += [(2.5, "a", 9, 1), (2.5, None, 1, 5)]
+    async with Queue(2, limiter=Limiter(per_key=1)) as queue:
+        for at, key, priority, seconds in jobs:
+            await anyio.sleep_until(at)
+            queue.add(probe, (key and priority, seconds), key=key, priority=priority)
+    assert [priority for priority, _ in probe.items if priority is not None] == [0, 5, 9, 0]
+
+
+async def test_a_heavy_job_stops_its_queue_only_while_its_key_is_free(clock):
+    limit, probe = Limiter(per_key=1), Probe()
+    async with Queue(2, limiter=limit) as queue:
+        queue.add(anyio.sleep, 100)
+        queue.add(echo, key="a", weight=2)
+        queue.add(probe)
+        await anyio.sleep(1)
+        await limit.run(anyio.sleep, 200, key="a")
+    assert probe.times == [1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_each_key_starts_its_jobs_in_order_and_none_waits_in_vain(clock, seed):
+    pick, started = random.Random(seed), collections.defaultdict(list)
+    limit = Limiter(per_key=2)
+
+    async def job(queue, key, number, seconds):
+        started[queue, key].append(number)
+        await anyio.sleep(seconds)
+
+    async with Queue(2, limiter=limit) as a, Queue(3, limiter=limit) as b:
+        for number in range(120):
+            queue, key = pick.choice([a, b]), pick.choice("aab")
+            queue.add(job, queue, key, number, pick.uniform(0.5, 3), key=key, id=(key, number))
+            await anyio.sleep(pick.uniform(0, 0.8))
+            await settle()
+            live = [(q, job.id[0], job.status) for q in (a, b) for job in q.jobs()]
+            busy = collections.Counter(key for _, key, status in live if status == "running")
+            for queue, key, status in live:
+                assert (
+                    status == "running" or busy[key] == 2 or queue.active_count == queue.concurrency
+                )
+    assert all(numbers == sorted(numbers) for numbers in started.values())

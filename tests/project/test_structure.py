@@ -70,7 +70,14 @@ OWNERS = {
         *["state", "attempt", "started", "since", "seq", "task", "key_state", "index", "rank"],
         *["cap", "paused", "pause_timer", "follows_limiter"],
     },
-    "_admission/order.py": {"entry", "lane", "turn", "next_lanes", "refused", "rate_limited_keys"},
+    "_admission/order.py": {
+        "entry",
+        "lane",
+        "turn",
+        "next_lanes",
+        "closed_from",
+        "rate_limited_keys",
+    },
     "_admission/limits.py": {"charge", "paused_until"},
 }
 

@@ -536,3 +536,118 @@ async def main():
 trio.run(main)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"
+
+
+async def test_a_job_that_always_has_a_reply_waiting_is_cancelled_too(asyncio_clock):
+    async def job(_):
+        for _ in range(1000):
+            await replies.get()
+
+    async def produce():
+        for _ in range(1000):
+            replies.put_nowait(None)
+            await asyncio.sleep(0)
+
+    replies = asyncio.Queue()
+    async with Queue() as queue, asyncio.TaskGroup() as group:
+        handle = queue.add(job, 0)
+        await settle()
+        group.create_task(produce())
+        handle.cancel()
+        with pytest.raises(JobCancelled):
+            await handle
+
+
+async def test_a_cancellation_that_a_job_merely_keeps_delays_nothing(asyncio_clock):
+    async def job():
+        kept = asyncio.CancelledError()
+        await asyncio.sleep(99)
+        return kept
+
+    await by_timeout(job, Limiter())
+    assert now() == 1
+
+
+async def test_clean_up_in_an_async_generator_is_not_cancelled_again(asyncio_clock):
+    log = []
+
+    async def rows():
+        try:
+            yield await asyncio.sleep(99)
+        finally:
+            await asyncio.sleep(2)
+            log.append(now())
+
+    await by_cancelling_every_task(lambda: anext(rows()), Limiter())
+    assert log == [3]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+async def test_clean_up_after_a_thread_may_take_an_anyio_lock(real_clock, raw, caplog):
+    log = []
+
+    def work():
+        while True:
+            anyio.from_thread.check_cancelled()
+            time.sleep(0.005)
+
+    async def job(_):
+        try:
+            await (anyio.to_thread.run_sync(work) if raw else in_thread(work)())
+        finally:
+            async with anyio.Lock():
+                log.append("cleaned")
+
+    with pytest.raises(TimeoutError):
+        await for_each(job, [0], timeout=0.2)
+    # Where runpool cannot see the thread, anyio's lock raises. It must not spin out the grace.
+    assert (log, caplog.text) == ([] if raw or on_trio() else ["cleaned"], "")
+
+
+async def test_an_abandoned_thread_learns_of_its_cancellation(real_clock):
+    stopped = threading.Event()
+
+    def work(_):
+        try:
+            for _ in range(1000):
+                anyio.from_thread.check_cancelled()
+                time.sleep(0.005)
+        except BaseException:
+            stopped.set()
+
+    with pytest.raises(TimeoutError):
+        await for_each(in_thread(work, abandon_on_cancel=True), [0], timeout=0.2)
+    assert await anyio.to_thread.run_sync(stopped.wait, 4)
+
+
+@pytest.mark.parametrize("queued", [False, True])
+async def test_a_task_cancel_while_a_block_waits_for_clean_up_is_not_lost(asyncio_clock, queued):
+    async def job(_):
+        try:
+            await asyncio.sleep(99)
+        finally:
+            await asyncio.sleep(3)
+
+    async def caller():
+        async with asyncio.timeout(1):
+            async with Queue() if queued else stream_concurrent(job, [0]) as block:
+                queued and block.add(job, 0)
+                await asyncio.sleep(0.5)
+
+    task = asyncio.create_task(caller())
+    await asyncio.sleep(2)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+
+
+async def test_a_task_factory_holds_back_neither_a_map_nor_a_put(asyncio_clock):
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(lambda loop, coro, **options: asyncio.Task(coro, loop=loop, **options))
+    await for_each(asyncio.sleep, [10] * 400, concurrency=400)
+    assert now() == 10
+    async with Queue(4, max_pending=1, paused=True) as queue:
+        queue.add(asyncio.sleep, 10)
+        loop.call_later(1, queue.resume)
+        await queue.put(echo)
+        assert now() == 11

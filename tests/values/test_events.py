@@ -158,3 +158,31 @@ async def test_a_block_that_cannot_wait_and_loses_its_grant_was_never_a_job(asyn
         tasks.start_soon(block)
         tasks.start_soon(pause)
     assert events == []
+
+
+async def test_a_subscriber_from_before_the_first_use_hears_of_the_rate(clock):
+    limit = Limiter(1, rate=Rate(1, per=5))
+    events = record(limit)
+    async with anyio.create_task_group() as tasks:
+        for _ in range(2):
+            tasks.start_soon(limit.run, anyio.sleep, 10)
+    assert [each for each in events if "rate" in each[0]] == [
+        ("rate_limited", 0),
+        ("rate_cleared", 5),
+    ]
+
+
+async def test_a_map_reads_on_when_a_subscriber_raises_the_cap_as_it_submits(clock):
+    limit, probe = Limiter(1), Probe(10)
+    limit.subscribe(lambda e: e.job and e.job.index == 1 and setattr(limit, "concurrency", 4))
+    await for_each(probe, range(5), limiter=limit)
+    assert probe.times == [0, 10, 10, 10, 10]
+
+
+@pytest.mark.parametrize("kind", ["queued", "started", "succeeded"])
+async def test_a_subscribers_exit_request_leaks_no_slot(clock, kind):
+    limit = Limiter(1)
+    limit.subscribe(lambda event: event.kind == kind and sys.exit())
+    with pytest.raises(SystemExit):
+        await limit.run(echo)
+    assert (limit.active_count, limit.pending_count) == (0, 0)

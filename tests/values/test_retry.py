@@ -11,6 +11,7 @@ from helpers import Counted, Probe, background, boom, echo, idle
 from loops import now
 from outcome import Value
 
+import runpool
 from runpool import (
     Aborted,
     JobCancelled,
@@ -457,3 +458,22 @@ async def test_a_map_leaves_a_grouped_retry_after_to_the_limiter_that_obeyed_it(
     await map_settled(job, [0, 1], concurrency=1)
     assert probe.times == [0, 0]
     assert inner.statistics().paused
+
+
+async def test_a_retry_that_is_granted_as_its_map_stops_gives_its_slot_back(clock):
+    async def job(_):
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(2)
+        raise OSError
+
+    limit = Limiter(1)
+    with anyio.move_on_after(1):
+        await runpool.for_each(job, [0], limiter=limit, retry=Retry(backoff=0))
+    assert (limit.active_count, limit.pending_count) == (0, 0)
+
+
+async def test_a_job_that_its_retrys_predicate_cancels_is_not_retried(clock):
+    probe = Probe(fail={None})
+    async with runpool.Queue(on_error=lambda *_: None) as queue:
+        job = queue.add(probe, retry=Retry(on=lambda _: job.cancel()))
+    assert len(probe.starts) == 1
