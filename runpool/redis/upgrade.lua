@@ -20,7 +20,7 @@ local function close_old_layout()
   redis.call("UNLINK", OLD_STATE, OLD_LEASES)
   redis.call("ZADD", OLD_LEASES, NEVER, "closed")
   redis.call("HSET", OLD_STATE, "closed", 1, "core", cmsgpack.pack({
-    epoch = "closed", version = "closed", arrivals = 0, pending = 0, active = 0, used = 0, keys = 0,
+    epoch = "closed", version = true, arrivals = 0, pending = 0, active = 0, used = 0, keys = 0,
     hold = NEVER, held = {}, expiry = math.min(core.expiry - core.offset, NEVER),
     limits = '{"per_key_rate": [], "rate": [' .. cjson.encode(rate) .. "]}",
   }))

@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import math
 import pickle
 import signal
 import subprocess
@@ -10,8 +11,11 @@ import time
 import uuid
 from contextlib import ExitStack
 from datetime import timedelta
+from decimal import Decimal
+from fractions import Fraction
 
 import anyio
+import numpy
 import pytest
 from helpers import Probe, echo, idle
 from loops import run
@@ -354,3 +358,65 @@ def test_coredis_is_optional():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "ImportError: runpool.redis needs coredis: install" in result.stderr
+
+
+async def test_a_process_that_restarts_with_the_first_limits_joins_the_live_ones(real_clock, redis):
+    async with connect(redis, concurrency=10) as first:
+        await first.set_concurrency(5)
+        for asked in (10, 5):
+            async with connect(redis, concurrency=asked) as restarted:
+                assert restarted.concurrency == 5
+        with pytest.raises(ValueError, match="in use with concurrency=5"):
+            async with connect(redis, concurrency=7):
+                pass
+
+
+async def test_live_limits_survive_a_flush_that_a_newcomer_finds_first(two_backends, redis):
+    async with connect(redis, concurrency=10, lease=3) as first:
+        await first.set_concurrency(5)
+        redis.cli("FLUSHALL")
+        async with connect(redis, concurrency=10, lease=3) as newcomer:
+            assert (first.concurrency, newcomer.concurrency) == (5, 5)
+
+
+async def test_one_name_in_two_databases_is_two_limiters(two_backends, redis):
+    async with connect(redis, concurrency=1) as first, first:
+        with anyio.fail_after(3):
+            async with connect(f"{redis.url}/3", concurrency=1) as second:
+                assert await is_free(second)
+
+
+class Rights(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+async def test_keys_that_are_equal_are_one_key_whatever_their_types(two_backends, redis):
+    alike = [
+        [1, numpy.int64(1), Decimal(1), Fraction(1), numpy.float32(1), 1 + 0j],
+        [0.5, Decimal("0.5"), Fraction(1, 2), numpy.float32(0.5)],
+        [Decimal("0.1"), Fraction(1, 10)],
+        [0.1],
+        [math.inf, Decimal("Infinity")],
+        [10**400, Decimal(10**400)],
+        [Rights(0), Rights.READ & Rights.WRITE],
+        [Rights.READ | Rights.WRITE],
+    ]
+    async with connect(redis, per_key_rate=Bucket(1)) as limit:
+        for keys in alike:
+            assert [await is_free(limit, key=key) for key in keys] == [True] + [False] * len(
+                keys[1:]
+            )
+
+
+async def test_a_loop_that_is_always_slow_still_starts_its_jobs(two_backends, redis):
+    async def hog():
+        while True:
+            time.sleep(0.15)
+            await anyio.lowlevel.checkpoint()
+
+    async with connect(redis, rate=Rate(9)) as limit, anyio.create_task_group() as group:
+        group.start_soon(hog)
+        with anyio.fail_after(20):
+            assert await limit.run(echo, 1) == 1
+        group.cancel_scope.cancel()

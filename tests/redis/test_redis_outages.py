@@ -378,3 +378,32 @@ def test_on_asyncio_clean_up_has_until_the_lease_ends(redis, way, caplog):
     anyio.run(main)
     assert steps == ["began"]
     assert "clean-up" in caplog.text
+
+
+async def test_an_aborted_script_costs_no_more_than_a_flush(two_backends, redis):
+    options = {"concurrency": 1, "rate": Bucket(3), "lease": 3}
+    async with connect(redis, **options) as holder, connect(redis, **options) as other, holder:
+        await counts(other, 1, 0)
+        # This op fails in the script when an earlier one has already written to the line.
+        link = other._limits.link
+        link.send("ask", {"token": "stray", "rank": "0" * 16, "weight": 1})
+        link.send("no such op")
+        await until(lambda: echo("errorstat_ERR" in redis.cli("INFO", "errorstats")))
+        link._outbox[:] = [["look"] for _ in link._outbox]
+        await counts(other, 1, 0)
+        await anyio.sleep(1)
+        assert not await is_free(other)
+    async with connect(redis, **options) as limit:
+        assert [await is_free(limit) for _ in range(3)] == [True, True, False]
+
+
+async def test_another_process_lifts_a_pause_from_the_fallback_too(two_backends, redis):
+    local = Limiter()
+    async with connect(redis, on_outage=local) as limit, connect(redis) as other:
+        with pytest.raises(RetryAfter):
+            async with limit:
+                raise RetryAfter(600)
+        await limit.statistics()
+        assert local.statistics().paused
+        await other.resume()
+        await until(lambda: echo(not local.statistics().paused), 3)
