@@ -21,6 +21,7 @@ SECTIONS = [
     "history",
     "blocking",
     "redis",
+    "redis_latency",
 ]
 PACKAGES = (
     "anyio trio coredis httpx streamable aiometer aiostream aioitertools asyncio-pool aiolimiter "
