@@ -227,7 +227,7 @@ async def test_keys_are_versioned_share_one_tag_and_expire(two_backends, redis):
 
         await until(only_the_budget_is_left)
         await limit.refill(9, unit="t")
-    assert redis.cli("DBSIZE") == "0"
+    assert redis.cli("KEYS", "*") == ""
 
 
 async def test_a_scripts_work_does_not_grow_with_a_rate_or_a_cost(two_backends, redis):
