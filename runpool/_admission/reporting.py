@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._base import checks
-from .._values.events import Event, Statistics, logger
+from .._values.events import Event, Statistics, logger, new_event
 from .order import Order
 from .ticket import Counts, Submitter, Ticket
 
@@ -246,4 +246,4 @@ def _event(ticket: Ticket, kind: Any, now: float, error: BaseException | None) -
     if ticket.started is not None:
         waited = ticket.started - ticket.since
         ran = None if kind == "started" else now - ticket.started
-    return Event(kind, ticket.view(ticket.index), waited, ran, error)
+    return new_event(kind, ticket.view(ticket.index), waited, ran, error)

@@ -30,7 +30,7 @@ import anyio.from_thread
 
 from .._base.line import Entry, Line
 from .._base.loops import Task
-from .._values.events import RunningJob
+from .._values.events import RunningJob, new_running_job
 
 if TYPE_CHECKING:
     from .alarm import ClockWatcher
@@ -113,7 +113,9 @@ class Ticket:
         return self.rank, self.seq
 
     def view(self, index: int | None) -> RunningJob:
-        return RunningJob(index, self.id, self.attempt, self.key, -self.rank, self._correct_cost)
+        return new_running_job(
+            index, self.id, self.attempt, self.key, -self.rank, self._correct_cost
+        )
 
     def _correct_cost(self, amounts: Mapping[str, float]) -> None:
         scheduler = self.submitter.scheduler

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from outcome import Error, Value
 
@@ -75,6 +75,32 @@ class Event:
     wait_time: float | None = None
     run_time: float | None = None
     error: BaseException | None = None
+
+
+# A frozen dataclass takes four times as long to fill in as a plain object, and a subscriber needs
+# six for each job. So these two are filled in as plain objects, and then given their classes.
+
+
+class _RunningJobDraft:
+    __slots__ = RunningJob.__slots__
+
+
+class _EventDraft:
+    __slots__ = Event.__slots__
+
+
+def new_running_job(*fields: object) -> RunningJob:
+    job: Any = _RunningJobDraft()
+    job.index, job.id, job.attempt, job.key, job.priority, job._correct = fields
+    job.__class__ = RunningJob
+    return job  # type: ignore[no-any-return]
+
+
+def new_event(*fields: object) -> Event:
+    event: Any = _EventDraft()
+    event.kind, event.job, event.wait_time, event.run_time, event.error = fields
+    event.__class__ = Event
+    return event  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, slots=True)
