@@ -45,7 +45,7 @@ class RedisLimits(Limits):
         self._standby = on_outage if isinstance(on_outage, Standby) else None
         self._cancel_on_lease_lost = cancel_on_lease_lost
         self._closed = self._rate_spent = False
-        self.version = 0  # of `settings`: when they were changed, or 0 if they never were
+        self.version = 0  # of `settings`: when they were set, or 0 until Redis has said
         self._synced = False  # whether `version` is that of the state which Redis now has
         # Each time that a ticket asks it gets a new token, so late news finds nothing.
         self._count = count()
@@ -53,9 +53,7 @@ class RedisLimits(Limits):
         self._tickets: dict[int, Ticket] = {}
         self._sent: set[Ticket] = set()  # those that Redis may know of
         self._start_by: dict[Ticket, float] = {}  # for grants under a rate, by the limiter's clock
-        self._early: Line[int] = (
-            Line()
-        )  # the tokens of grants made in advance, by when they are due
+        self._early: Line[int] = Line()  # the tokens of grants made in advance, soonest first
         self._pauses: dict[str, float] = {}  # by key: the ends of those asked for in an outage
         self.scheduler = Scheduler(self)
         self.scheduler.bind()
@@ -221,13 +219,12 @@ class RedisLimits(Limits):
         self.scheduler.answer((t, error) for t, error in refusals.items() if error is not None)
 
     def lease_lost(self, why: str = "Redis could not be reached to renew its lease") -> None:
+        left = max(self.link.timing.lease_ends - self.link.loop.time(), 0)
         for ticket in self.scheduler.holders if self._cancel_on_lease_lost else ():
             capped = min(self.cap, math.inf if ticket.key is None else self.per_key) < math.inf
             if capped and not (self._standby and self._standby.serves(ticket)):
                 lost = LeaseLost(f"the job lost its slot in {self.link.name!r}: {why}")
-                ticket.interrupt(
-                    lost, within=max(self.link.timing.lease_ends - self.link.loop.time(), 0)
-                )
+                ticket.interrupt(lost, within=left)
         self.scheduler.change_limits(lambda _: None, afresh=True)  # grants not yet begun are void
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ local function start_afresh(stored)
     epoch = me .. ":" .. string.format("%.0f", now * 1e6),
     limits = stored.limits, -- as JSON, which only clients write
     first_limits = stored.first_limits, -- those that the name was created with
-    version = stored.version, -- when `limits` last changed, in milliseconds; 0 for never
+    version = stored.version, -- when `limits` were set, in milliseconds. 0 while any will do.
     calls = 0, clients = 0, arrivals = 0, pending = 0, active = 0, used = 0,
     held = {}, due = {}, expiry = 0, leased_until = 0, heartbeat = 0,
     hold = 0, -- nothing is granted before this, so that clients can say what they hold

@@ -174,13 +174,13 @@ end
 -- Returns whether a process that has never been here may join.
 local function admit_newcomer()
   local asked = call.first_limits
-  if asked == core.limits then
-    return true
-  elseif call.overwrite or core.clients == 0 then
-    set_limits(asked)
+  if call.overwrite or core.clients == 0 then
     core.first_limits = asked
+    if asked ~= core.limits then
+      set_limits(asked)
+    end
   end
-  return asked == core.first_limits
+  return asked == core.limits or asked == core.first_limits
 end
 
 -- Returns the caller's record, or nil if it must sync first or may not join.
@@ -194,8 +194,8 @@ local function serve()
     return nil
   elseif not call.epoch and not client and not admit_newcomer() then
     return nil
-  elseif lost and call.version >= core.version and call.limits ~= core.limits then
-    set_limits(call.limits, math.max(call.version, core.version + 1)) -- it remembers what was lost
+  elseif lost and call.version > core.version then -- it remembers later limits than we do
+    set_limits(call.limits, call.version)
     core.first_limits = call.first_limits
   end
   if not client then
@@ -241,6 +241,10 @@ end)
 -- After a flush, nothing is granted until all who listen have called, or have had time to.
 if core.roll_call_until and (core.roll_call_until <= now or listeners("all") <= core.clients) then
   core.roll_call_until = nil
+end
+if core.version == 0 and not core.roll_call_until then -- nobody has claimed to know better
+  core.version = math.floor(now * 1000)
+  tell_everyone()
 end
 
 local limited, unfinished, refused = false, false, false

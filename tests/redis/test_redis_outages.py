@@ -407,3 +407,16 @@ async def test_another_process_lifts_a_pause_from_the_fallback_too(two_backends,
         assert local.statistics().paused
         await other.resume()
         await until(lambda: echo(not local.statistics().paused), 3)
+
+
+async def test_a_process_that_comes_back_late_does_not_undo_newer_limits(two_backends, redis):
+    async with proxy_to(redis) as proxy, connect(proxy, concurrency=10, lease=0.6) as late:
+        await late.set_concurrency(5)
+        proxy.blocked = True
+        proxy.drop()
+        await until(lambda: echo(redis.cli("KEYS", "*") == ""))
+        async with connect(redis, concurrency=2) as newer:
+            proxy.blocked = False
+            await counts(late, 0, 0)
+            await counts(newer, 0, 0)
+            assert (late.concurrency, newer.concurrency) == (2, 2)
