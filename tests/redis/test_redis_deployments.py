@@ -1,6 +1,7 @@
 """The docs' recipes, and those of 0.1.0, against nodes that die, freeze and change places."""
 
 import inspect
+import re
 from contextlib import asynccontextmanager, contextmanager
 
 import anyio
@@ -254,7 +255,9 @@ async def test_sentinel_with_the_documented_rights(two_backends):
             return coredis.Sentinel(places, sentinel_kwargs={**LOGIN}).primary_for("main", **LOGIN)
 
         await shares_its_limits(client)
-        assert [server.cli("ACL", "LOG") for server in (it.primary, sentinel)] == ["", ""]
+        for server in (it.primary, sentinel):
+            denied = re.findall(r"^object\n(.*)", server.cli("ACL", "LOG"), re.MULTILINE)
+            assert set(denied) <= {"client|setinfo"}  # coredis offers its name, from Redis 7.2
         order(sentinel, *SENTINEL_RIGHTS, "-sentinel|master", "-sentinel|sentinels")
         await shares_its_limits(client, "with the one right that coredis needs")
 

@@ -144,7 +144,8 @@ async def test_the_wrong_kind_of_server(two_backends, redis):
         assert "no service called 'x'" in str(await refusal(lambda: sentinels.primary_for("x")))
     with Server("--cluster-enabled", "yes", "--cluster-port", free_port()) as empty:
         assert "no Cluster node serves" in str(await refusal(empty.url))
-        assert "only database 0" in str(await refusal(f"{empty.url}/1"))
+        told = str(await refusal(f"{empty.url}/99"))
+        assert "only database 0" in told or "no database of that number" in told  # on Valkey 9
     for reply, words in [
         (greeting("6.2.14"), "is Redis 6"),
         (b"-NOPROTO unsupported protocol version\r\n", "Redis 7 or later"),
