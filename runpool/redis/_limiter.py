@@ -69,8 +69,9 @@ class RedisLimiter(BaseLimiter):
         """Join the limiter called ``name`` for the length of an ``async with`` block.
 
         Args:
-            url: A ``redis://``, ``rediss://`` or ``unix://`` URL. For Sentinel or Cluster, a
-                function that returns a new coredis client, or a context manager that gives one.
+            url: A ``redis://``, ``rediss://``, ``valkey://``, ``valkeys://`` or ``unix://`` URL, of
+                one server or any node of a Cluster. For Sentinel, or to name several nodes, a
+                function that returns a coredis client, or a context manager that gives one.
             name: Which limiter. Any text.
             concurrency: The most slots in use at once, over all processes.
             rate: A `Rate`, a `Bucket` or a list of them.
@@ -85,7 +86,8 @@ class RedisLimiter(BaseLimiter):
 
         Raises:
             StoreUnavailable: Redis cannot be reached, or refuses the credentials.
-            ValueError: A live process uses this name with other limits.
+            ValueError: A live process uses this name with other limits, or the URL has a part that
+                cannot be obeyed.
         """
         if not isinstance(name, str) or not name:
             raise (ValueError if name == "" else TypeError)(
