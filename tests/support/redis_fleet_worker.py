@@ -10,7 +10,7 @@ import random
 import signal
 import sys
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 import anyio
 import coredis
@@ -18,6 +18,8 @@ from coredis.connection import TCPLocation
 
 from runpool import Rate, for_each
 from runpool.redis import LeaseLost, RedisLimiter
+
+STALL, ADD_CALLERS = signal.SIGUSR1, signal.SIGUSR2  # block the loop for 4 s; start four more
 
 
 def note(word, *details):
@@ -30,13 +32,9 @@ def woke(_, frame):
 
 
 def address(url=None, cluster=None, sentinel=None):
-    @asynccontextmanager
-    async def primary():
-        async with coredis.Sentinel([TCPLocation("127.0.0.1", sentinel)]) as sentinels:
-            async with sentinels.primary_for("main") as client:
-                yield client
-
-    return url or (primary if sentinel else lambda: coredis.RedisCluster("127.0.0.1", cluster))
+    if sentinel:
+        return lambda: coredis.Sentinel([TCPLocation("127.0.0.1", sentinel)]).primary_for("main")
+    return url or (lambda: coredis.RedisCluster(startup_nodes=[TCPLocation("127.0.0.1", cluster)]))
 
 
 async def main(where, holds=(0,), tasks=None, keys=(None,), seed=0, **limits):
@@ -52,25 +50,35 @@ async def main(where, holds=(0,), tasks=None, keys=(None,), seed=0, **limits):
         finally:
             note("end", number)
 
-    async def work(**options):
+    async def call():
+        for item in items:
+            await limit.run(job, item, key=item[0])
+
+    async def map_all():
+        keyed = {"key": lambda item: item[0]} if any(keys) else {}
+        await for_each(job, items, limiter=limit, **keyed)
+
+    async def keep_at(work):
         while True:
             with suppress(LeaseLost):
-                await for_each(job, items, limiter=limit, **keyed, **options)
+                await work()
             note("lost")
 
-    keyed = {"key": lambda item: item[0]} if any(keys) else {}
     if "rate" in limits:
         limits["rate"] = Rate(**limits["rate"])
-    with anyio.open_signal_receiver(signal.SIGUSR1) as stalls:
+    with anyio.open_signal_receiver(STALL, ADD_CALLERS) as orders:
         async with RedisLimiter.connect(address(**where), **{"name": "t"} | limits) as limit:
             note("joined")
             async with anyio.create_task_group() as group:
-                for _ in range(tasks or 1):
-                    group.start_soon(lambda: work(concurrency=1) if tasks else work())
-                async for _ in stalls:
-                    note("stalled")
-                    time.sleep(4)
-                    note("recovered")
+                for work in [call] * tasks if tasks else [map_all]:
+                    group.start_soon(keep_at, work)
+                async for order in orders:
+                    if order == ADD_CALLERS:
+                        for _ in range(4):
+                            group.start_soon(keep_at, call)
+                    else:
+                        time.sleep(4)
+                        note("recovered")
 
 
 if __name__ == "__main__":
