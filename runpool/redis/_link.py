@@ -234,14 +234,17 @@ class Link:
                 self._reply_by = self.remind(now + self._timeout)
             self._in_flight.append(_InFlight(call, now, reply))
             self._receiver.wake()
-            if call["leave"]:
-                return
 
     def _must_wait(self) -> bool:
         if not self._in_flight:
             return False
         last = self._in_flight[-1]
-        if "sync" in last.call or self._unsure or self.timing.round_trip < _GATHER:
+        if (
+            "sync" in last.call
+            or last.call["leave"]
+            or self._unsure
+            or self.timing.round_trip < _GATHER
+        ):
             return True  # for its reply
         if too_soon := self.loop.time() < last.sent_at + _GATHER:
             self.remind(last.sent_at + _GATHER)
@@ -293,10 +296,10 @@ class Link:
 
     def _answered(self, call: dict[str, Any], reply: dict[str, Any], sent_at: float) -> bool:
         """Take in a reply. Return whether the conversation goes on."""
-        if "epoch" not in reply:  # Redis does not know us, and applied nothing
+        if "epoch" not in reply:  # Redis is not sure of us, and applied nothing
             if "old_layout" in reply:
                 raise ConnectionError(_OLD_LAYOUT)
-            if self._epoch is None:
+            if self._epoch is None and "limits" in reply:
                 self._refusal = ValueError(
                     f"limiter {self.name!r} is in use with {wire.Settings.loads(reply['limits'])}, "
                     f"but this process asks for {self._listener.settings}: use the same limits, "
@@ -305,7 +308,7 @@ class Link:
                 self._changed.wake()
                 return False
             self._unsure = True
-            return not call["leave"]
+            return True
         if self._logged:
             logger.warning("limiter %r has Redis back", self.name)
         applied = call["sent_before"] + len(call["ops"]) - self._acknowledged
@@ -336,6 +339,7 @@ class Link:
 
     def _hear(self, news: dict[str, Any]) -> None:
         now = self.loop.time()
+        self._first_limits = news.get("first_limits", self._first_limits)
         if "wake" in news:
             self._call_at = min(self._call_at, now + news["wake"])
             self.remind(self._call_at) if self._call_at > now else self._sender.wake()

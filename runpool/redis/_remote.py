@@ -54,6 +54,7 @@ class RedisLimits(Limits):
         self._sent: set[Ticket] = set()  # those that Redis may know of
         self._start_by: dict[Ticket, float] = {}  # for grants under a rate, by the limiter's clock
         self._early: Line[int] = Line()  # the tokens of grants made in advance, soonest first
+        self._corrected: dict[Ticket, Mapping[str, float]] = {}  # what they now cost
         self._pauses: dict[str, float] = {}  # by key: the ends of those asked for in an outage
         self.scheduler = Scheduler(self)
         self.scheduler.bind()
@@ -92,7 +93,10 @@ class RedisLimits(Limits):
 
     def _ask(self, ticket: Ticket) -> None:
         self._sent.add(ticket)
-        self.link.send("ask", wire.ticket(self._tokens[ticket], ticket, running=False))
+        self.link.send("ask", self._describe(ticket))
+
+    def _describe(self, ticket: Ticket) -> dict[str, Any]:
+        return wire.ticket(self._tokens[ticket], ticket, self._corrected.get(ticket, ticket.cost))
 
     def _do_without(self, ticket: Ticket) -> Exception | None:
         """During an outage: the error that `ticket` is refused with, if it is not to wait."""
@@ -122,6 +126,7 @@ class RedisLimits(Limits):
     def release(self, ticket: Ticket, now: float) -> None:
         token, ticket.charge = self._tokens.pop(ticket), None
         self._start_by.pop(ticket, None)
+        self._corrected.pop(ticket, None)
         del self._tickets[token]
         if self._standby is not None:
             self._standby.dismiss(ticket)
@@ -133,7 +138,9 @@ class RedisLimits(Limits):
         if self._standby is not None:
             self._standby.correct(ticket, amounts)
         if ticket in self._sent:
-            self.link.send("correct", str(self._tokens[ticket]), wire.cost(amounts))
+            before = self._describe(ticket)
+            self.link.send("correct", before["token"], wire.cost(amounts), before)
+        self._corrected[ticket] = {**self._corrected.get(ticket, ticket.cost or {}), **amounts}
 
     def pause(self, seconds: float, key_state: KeyState | None, now: float) -> None:
         key = None if key_state is None else key_state.key
@@ -164,7 +171,7 @@ class RedisLimits(Limits):
             self.link.send("pause", key, until - self.scheduler.clock.now())
         if self._standby is not None:
             self._standby.dismiss_waiting()
-        return [wire.ticket(token, t, t.state != ASKING) for t, token in self._tokens.items()]
+        return [self._describe(ticket) for ticket in self._tokens]
 
     def hear(self, news: dict[str, Any]) -> None:
         self._rate_spent = news.get("limited", False)

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 from uuid import UUID
 
-from .._admission.ticket import Ticket
+from .._admission.ticket import GRANTED, RUNNING, Ticket
 from .._values.rates import Bucket, Rate, RateList
 
 LAYOUT = 2  # the version in every key's name
@@ -79,7 +79,7 @@ def cost(amounts: Mapping[str, float]) -> dict[str, float]:
     return {text(unit): amount for unit, amount in amounts.items()}
 
 
-def ticket(token: int, job: Ticket, running: bool) -> dict[str, Any]:
+def ticket(token: int, job: Ticket, amounts: Mapping[str, float] | None) -> dict[str, Any]:
     # A double's bits, flipped so that their hex digits sort as the numbers do.
     (bits,) = struct.unpack(">Q", struct.pack(">d", job.rank + 0.0))
     rank = bits ^ (2**64 - 1 if bits >> 63 else 2**63)
@@ -88,8 +88,8 @@ def ticket(token: int, job: Ticket, running: bool) -> dict[str, Any]:
         "rank": f"{rank:016x}",
         "weight": job.weight,
         "key": key(job.key),
-        "cost": job.cost and cost(job.cost),
-        "running": running,
+        "cost": amounts and cost(amounts),
+        "running": job.state in (GRANTED, RUNNING),
         "impatient": not job.may_wait,
     }
     return {name: value for name, value in fields.items() if value}

@@ -84,7 +84,8 @@ local function stand_in_for(other)
 end
 
 -- Nobody polls. The client whose ticket is due next is told when to call, and in case it dies or
--- freezes before then, one other is told to call a little later.
+-- freezes before then, one other is told to call a little later. In case a deploy takes them both,
+-- each client with a waiting ticket has left its last call with a still later time.
 local function arrange_call(id, time)
   id = id and is_there(id) and id or stand_in_for(nil)
   if id then
@@ -94,6 +95,9 @@ local function arrange_call(id, time)
     if other then
       remind(other, math.max(client.alarm, now) + patience(client) + 0.01)
     end
+  end
+  if can_stand_in(me, nil) then
+    remind(me, time + 1)
   end
 end
 

@@ -216,8 +216,10 @@ local function key_allows(ticket, ahead)
     look_at = math.max(look_at, paused_until(key))
   end
   cancel_timer("reopen|", state.timer, key)
-  state.refused, state.timer = ticket.place, look_at
-  set_timer("reopen|", look_at, key) -- even at NEVER, so that new limits can find it
+  state.refused, state.timer = ticket.place, look_at < NEVER and look_at or nil
+  if state.timer then
+    set_timer("reopen|", state.timer, key)
+  end
   return nil
 end
 

@@ -218,6 +218,26 @@ end
 
 -- Changing rates
 
+-- The marks of a job whose charges were made long ago.
+local function paid(rates, cost)
+  local marks = {}
+  for _, rate in ipairs(rates) do
+    marks[rate.id] = { amount = amount_of(rate, cost), time = 0 }
+  end
+  return marks
+end
+
+-- See to it that a job which has started is held by just the rates that count from its finish.
+local function recount(rates, key, held, marks)
+  record(rates, key, held, marks, now)
+  for _, rate in ipairs(rates) do
+    local mark = marks[rate.id]
+    if mark and mark.time and rate.from_finish then
+      held[rate.id], mark.time, mark.entry = (held[rate.id] or 0) + mark.amount, nil, nil
+    end
+  end
+end
+
 -- Of `old_rates`, the one whose past a new `rate` should count: the longest window of its unit,
 -- or a bucket of its unit that is no longer among `rates`. Nil if `rate` is not new.
 local function forebear(rate, old_rates, rates)

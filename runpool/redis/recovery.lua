@@ -1,9 +1,17 @@
 -- What a call must check before it trusts anything: the server's clock, and the stored state.
 
+local function a_known_client_listens()
+  for _, id in ipairs(all_clients()) do
+    if listeners(id) > 0 then
+      return true
+    end
+  end
+end
+
 -- The limiter's clock is the server's plus `offset`, which takes up any step of that. A step back
 -- shows by itself. A step forward would end leases early, and shows against the caller's own clock,
--- which says how long ago its last call was. A call that was merely delayed looks the same, and
--- costs the limiter's clock that much: slow is the safe side for leases and for rates alike.
+-- which says how long ago its last call was. A call that was merely delayed looks the same, so the
+-- first time it is turned away, and this returns nil. If its next round agrees, it was a step.
 local function read_clock(stored)
   local time = redis.call("TIME")
   local wall = time[1] + time[2] / 1e6
@@ -11,13 +19,20 @@ local function read_clock(stored)
     return wall, 0
   end
   local reading, client = wall + stored.offset, get("client:" .. me)
-  local expected = client and client.called_at + call.clock - client.clock
-  if reading < stored.time then
+  local expected = client and call.clock > client.clock and client.called_at + call.clock - client.clock
+  if client and call.round <= (client.doubted or -1) then
+    return nil
+  elseif reading < stored.time then
     reading = math.max(stored.time, (expected or 0) - call.round_trip)
   elseif expected and reading > expected + patience(client) then
+    if not client.doubted then
+      client.doubted = call.round
+      redis.call("HSET", STATE, "client:" .. me, cmsgpack.pack(client))
+      return nil
+    end
     reading = math.max(stored.time, expected)
-  elseif not client and reading > stored.time + 1.2 * stored.heartbeat and listeners("all") > 1 then
-    reading = stored.time + 1.2 * stored.heartbeat -- or one of those others would have called
+  elseif not client and reading > stored.time + 1.2 * stored.heartbeat and a_known_client_listens() then
+    reading = stored.time + 1.2 * stored.heartbeat -- or that one would have called since
   end
   return reading, reading - wall
 end
@@ -64,10 +79,14 @@ end
 
 -- Each call writes its number in `begun` first, on this server only, and in `core` last, on its
 -- replicas too. So `begun` is ahead after a script was aborted, and behind on a promoted replica.
+-- Returns false if the caller is to try again.
 local function open_state()
   local packed, begun = unpack(redis.call("HMGET", STATE, "core", "begun"))
   local stored, offset = packed and cmsgpack.unpack(packed), nil
   now, offset = read_clock(stored)
+  if not now then
+    return false
+  end
   begun = tonumber(begun) or 0
   local intact = stored and begun <= stored.calls and redis.call("EXISTS", ORDER) == 1
   local number = (stored and stored.calls or 0) + 1
@@ -84,5 +103,6 @@ local function open_state()
   end
   core.calls, core.time, core.offset = number, now, offset
   limits = cjson.decode(core.limits)
+  return true
 end
 

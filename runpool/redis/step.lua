@@ -8,7 +8,9 @@ local closed = old_layout_is_closed()
 if not closed and old_processes_are_live() then
   return cjson.encode({ old_layout = true })
 end
-open_state()
+if not open_state() then
+  return "{}"
+end
 take_over_old_keys()
 
 local function stop_awaiting(client)
@@ -43,34 +45,41 @@ local function tell_everyone()
 end
 
 -- A new overall rate takes over the account of the likest old one, running jobs' marks and all.
-local function inherit(rate, old_rates)
+local function inherit(rate, old_rates, tickets)
   local old = forebear(rate, old_rates, limits.rate)
   if not old then
     return
   end
   local shift = copy_meter(old, rate)
   core.held[rate.id] = core.held[old.id]
-  for _, id in ipairs(list("owned|", -1)) do
-    local ticket = get("ticket:" .. id)
+  for _, ticket in ipairs(tickets) do
     local mark = ticket.marks and ticket.marks[old.id]
     if mark then
-      ticket.marks[rate.id] = { amount = mark.amount, time = mark.time, entry = mark.entry and mark.entry + shift }
-      save(ticket)
+      local in_log = mark.entry and mark.time + old.per > now -- else its number may be another's
+      ticket.marks[rate.id] = { amount = mark.amount, time = mark.time, entry = in_log and mark.entry + shift or nil }
     end
   end
 end
 
 local function set_limits(text, version)
-  local old_rates = limits.rate
+  local old_rates, tickets = limits.rate, list("owned|", -1)
+  for index, id in ipairs(tickets) do
+    tickets[index] = get("ticket:" .. id)
+  end
   core.limits, limits = text, cjson.decode(text)
   core.version = version or math.max(math.floor(now * 1000), core.version + 1)
   write_meters()
   for _, rate in ipairs(limits.rate) do
-    inherit(rate, old_rates)
+    inherit(rate, old_rates, tickets)
     meter_of(rate, "") -- so that it is kept for as long as the new limit needs
   end
-  for _, member in ipairs(list("reopen|", -1)) do
-    reopen(string.sub(member, TIME_DIGITS + 1))
+  for _, ticket in ipairs(tickets) do
+    if ticket.marks and not ticket.start_by then
+      on_charges(recount, ticket)
+    elseif ticket.key then
+      reopen(ticket.key)
+    end
+    save(ticket)
   end
   tell_everyone()
 end
@@ -109,10 +118,16 @@ function apply.release(token)
   end
 end
 
--- Without `cost`, refund it all.
-function apply.correct(token, cost)
+-- Without `cost`, refund it all. `job` has its key and its cost until now, in case its lease has run
+-- out: a job that holds no capped slot runs on, and what it has used must still be paid for.
+function apply.correct(token, cost, job)
   if my_holder(token) then
     on_charges(amend, mine(token), cost)
+  elseif job then
+    amend(limits.rate, "", {}, paid(limits.rate, job.cost), cost)
+    if job.key then
+      amend(limits.per_key_rate, job.key, {}, paid(limits.per_key_rate, job.cost), cost)
+    end
   end
 end
 
@@ -166,7 +181,10 @@ local function synchronise()
   for _, ticket in ipairs(call.sync) do
     apply.ask(ticket)
     if ticket.running and not mine(ticket.token).marks then
-      hold(mine(ticket.token)) -- its start is past, and was charged then if it could be
+      local held = mine(ticket.token) -- its start is past, and was charged then if it could be
+      hold(held)
+      held.marks, held.key_marks = paid(limits.rate, held.cost), held.key and paid(limits.per_key_rate, held.cost) or {}
+      on_charges(recount, held)
     end
   end
 end
@@ -213,10 +231,10 @@ local function serve()
   if client.silent then
     bring_back(me)
   end
-  client.silent, client.alarm, client.unheard = nil, nil, 0
+  client.silent, client.alarm, client.doubted, client.unheard = nil, nil, nil, 0
   for n = math.max(client.applied - call.sent_before, 0) + 1, #call.ops do
     local op = call.ops[n]
-    apply[op[1]](op[2], op[3])
+    apply[op[1]](op[2], op[3], op[4])
   end
   client.applied = math.max(client.applied, call.sent_before + #call.ops)
   if call.round > client.round and call.sync then
@@ -275,7 +293,8 @@ for id, message in pairs(news) do
   if client then
     message.round, message.limited, message.paused = client.round, limited, paused_until("") > now
     if client.version ~= core.version then
-      client_of(id).version, message.version, message.limits = core.version, core.version, core.limits
+      client_of(id).version, message.version = core.version, core.version
+      message.limits, message.first_limits = core.limits, core.first_limits
     end
     if id ~= me then
       publish(id, message)

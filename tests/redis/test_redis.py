@@ -420,3 +420,91 @@ async def test_a_loop_that_is_always_slow_still_starts_its_jobs(two_backends, re
         with anyio.fail_after(20):
             assert await limit.run(echo, 1) == 1
         group.cancel_scope.cancel()
+
+
+async def test_processes_that_start_together_count_the_time_that_has_passed(two_backends, redis):
+    options, free = {"rate": Rate(1, per=1.5), "lease": 0.6}, []
+
+    async def join():
+        async with connect(redis, **options) as limit:
+            await anyio.sleep(0.6)
+            free.append(await is_free(limit))
+
+    async with connect(redis, **options) as limit:
+        await limit.run(echo)
+    await anyio.sleep(1.1)
+    async with anyio.create_task_group() as group:
+        for _ in range(4):
+            group.start_soon(join)
+    assert free.count(True) == 1
+
+
+async def test_a_call_that_is_held_up_does_not_set_the_clock_back(two_backends, redis):
+    async with connect(redis, rate=Rate(1, per=1)) as limit, anyio.create_task_group() as group:
+        await limit.run(echo)
+        await limit.statistics()
+        redis.freeze()
+        group.start_soon(limit.statistics)
+        await anyio.sleep(1.1)
+        redis.thaw()
+        assert await is_free(limit)
+
+
+@pytest.mark.parametrize("queued", [False, True])
+async def test_a_correction_is_charged_after_the_lease_has_run_out(two_backends, redis, queued):
+    options = {"rate": Bucket(10, unit="t"), "lease": 0.6}
+    async with proxy_to(redis) as proxy, connect(proxy, **options) as limit:
+        async with connect(redis, **options) as other, limit.slot(cost={"t": 1}) as job:
+            job.correct_cost(t=2)
+            await counts(limit, 1, 0)
+            proxy.blocked = True
+            proxy.drop()
+            await counts(other, 0, 0)
+            proxy.blocked = queued
+            if not queued:
+                await counts(limit, 1, 0)
+            job.correct_cost(t=7)
+            proxy.blocked = False
+            await counts(limit, 1, 0)
+        assert [await is_free(limit, cost={"t": n}) for n in (4, 3)] == [False, True]
+
+
+@pytest.mark.parametrize("from_finish", [False, True])
+async def test_a_change_to_from_finish_or_back_counts_running_jobs(
+    two_backends, redis, from_finish
+):
+    async with connect(redis, rate=Rate(1, per=0.2, from_finish=not from_finish)) as limit, limit:
+        await limit.set_rate(Rate(1, per=0.2, from_finish=from_finish))
+        await anyio.sleep(0.3)
+        assert await is_free(limit) != from_finish
+
+
+async def test_a_refund_never_comes_out_of_another_jobs_charge(two_backends, redis):
+    async with connect(redis, rate=Rate(100, per=0.4, unit="t")) as limit:
+        async with limit.slot(cost={"t": 100}) as first:
+            await anyio.sleep(0.55)
+            await limit.statistics()
+            await limit.run(echo, cost={"t": 100})
+            await limit.set_rate(Rate(100, per=60, unit="t"))
+            first.correct_cost(t=0)
+        assert not await is_free(limit, cost={"t": 100})
+
+
+async def test_a_higher_cap_for_each_key_wakes_those_who_wait(two_backends, redis):
+    async with connect(redis, per_key=1) as limit, limit.slot(key="k") as job:
+        async with anyio.create_task_group() as group:
+            group.start_soon(lambda: limit.run(echo, key="k"))
+            await counts(limit, 1, 1)
+            job.correct_cost()
+            async with connect(redis, per_key=5, overwrite=True):
+                await counts(limit, 1, 0)
+
+
+async def test_a_flush_does_not_forget_the_limits_that_the_name_began_with(two_backends, redis):
+    async with connect(redis, concurrency=10, lease=3) as creator:
+        await creator.set_concurrency(5)
+        async with connect(redis, concurrency=5, lease=3) as later:
+            redis.cli("FLUSHALL")
+            await counts(later, 0, 0)
+            async with connect(redis, concurrency=10, lease=3) as restarted:
+                assert restarted.concurrency == 5
