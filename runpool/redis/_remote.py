@@ -121,7 +121,8 @@ class RedisLimits(Limits):
 
     def start(self, ticket: Ticket, now: float) -> None:
         ticket.charge = None
-        self.link.send("start", str(self._tokens[ticket]), self.link.timing.to_its_clock(now))
+        # It is dated when this arrives, which is after the first step of a block's body too.
+        self.link.send("start", str(self._tokens[ticket]))
 
     def release(self, ticket: Ticket, now: float) -> None:
         token, ticket.charge = self._tokens.pop(ticket), None

@@ -2,7 +2,7 @@
 
 The script reads its clock at some moment between a call's sending and its reply. To suppose that
 it did so at the very moment of sending makes that clock seem as far ahead of ours as it can be.
-That errs on the safe side both ways: our starts are dated late, and its deadlines come early.
+That errs on the safe side: its deadlines come early.
 """
 
 from __future__ import annotations
@@ -23,21 +23,17 @@ class Timing:
         self._lease = lease
         self._round_trips: deque[float] = deque(maxlen=_SAMPLES)
         self._leads: deque[float] = deque(maxlen=_SAMPLES)  # the most that its clock is ahead
-        self._lead = self._latest_lead = 0.0
+        self._lead = 0.0
         self._lag = 0.0  # how late our loop has lately been to start a job
 
     def measure(self, sent_at: float, its_time: float, received_at: float) -> None:
         self.lease_ends, self.safe_until = sent_at + self._lease, sent_at + 0.9 * self._lease
         self._round_trips.append(received_at - sent_at)
-        self._latest_lead = its_time - sent_at + _ROUNDING
-        self._leads.append(self._latest_lead)
+        self._leads.append(its_time - sent_at + _ROUNDING)
         self.round_trip, self._lead = min(self._round_trips), min(self._leads)
 
     def forget_server(self) -> None:
         self._leads.clear()
-
-    def to_its_clock(self, ours: float) -> float:
-        return ours + self._latest_lead
 
     def to_our_clock(self, its: float) -> float:
         return its - self._lead

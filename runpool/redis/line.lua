@@ -95,7 +95,7 @@ local function start(ticket, time)
   if ticket.start_by then
     cancel_timer("start|", ticket.start_by, id_of(ticket))
     ticket.start_by = nil
-    on_charges(record, ticket, math.min(time, now))
+    on_charges(record, ticket, time)
   end
 end
 

@@ -2,7 +2,7 @@
 --
 -- A rate must hold by the jobs' own clocks, and a job may start long after its grant: the link may
 -- be slow, or its loop may have stalled. So a charge is `held`, and does not age, until its process
--- says when the job started. A held charge is tallied by rate in `core.held`, or its key's.
+-- says that the job has started. A held charge is tallied by rate in `core.held`, or its key's.
 --
 -- A meter is named by its rate's id and its key, so keys need not all have the same rates.
 

@@ -106,9 +106,9 @@ function apply.ask(ticket)
   end
 end
 
-function apply.start(token, time)
+function apply.start(token)
   if my_holder(token) then
-    start(mine(token), time)
+    start(mine(token), now)
   end
 end
 
