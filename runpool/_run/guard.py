@@ -184,6 +184,10 @@ class _AsyncioGuard(Guard):
         self.stepped = self.awaited = None
         if self._sent:
             self.task.uncancel()
+        if not self.used:  # the group has never had a task, so it is only a scope: save it a turn
+            self._screen.__exit__(None, None, None)
+            self._outer.cancel_scope.__exit__(None, None, None)
+            return
         self._outer.cancel_scope.shield = True  # so that leaving raises no anyio cancellation
         self._screen.__exit__(None, None, None)
         try:
