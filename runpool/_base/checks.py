@@ -142,6 +142,15 @@ def is_async(fn: object) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
+def blocking(name: str, fn: object) -> None:
+    """Require a function that does its work when it is called."""
+    if not callable(fn):
+        raise TypeError(f"{name}() takes a function, got {type(fn).__name__}: do not call it")
+    not_generator("fn", fn)
+    if is_async(fn):
+        raise TypeError(f"{name}() takes a blocking function, got an async one: pass it as it is")
+
+
 def callback(name: str, value: object) -> None:
     """Require a plain function: runpool calls these without awaiting them."""
     if not callable(value):

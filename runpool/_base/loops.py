@@ -75,6 +75,8 @@ class Loop:
         self.held: dict[Task, list[Any]] = {}  # what each task holds; never an empty list
         self.waits: dict[Task, Any] = {}  # see `waits`
         self.doomed: set[Task] = set()  # those that a guard is about to cancel
+        # Tasks that wait for a thread. A guard calls the function if that holds it up for long.
+        self.in_threads: dict[Task, Callable[[Exception | None], None]] = {}
         self.parents: dict[Task, Task] = {}  # for each worker, the task that opened its pool
 
     def is_doomed(self, task: Task) -> bool:

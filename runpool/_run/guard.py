@@ -35,6 +35,7 @@ from .._base.loops import Loop, overdue, protected
 from .._values.events import logger
 
 GRACE = 10  # seconds that a cancelled job has for its clean-up, on asyncio
+PATIENCE = 1  # seconds for which work that cannot be cancelled is waited for in silence
 _MOST_TURNS_TO_WAKE = 3  # of the loop, for which a job that is about to wake is left to do so
 
 
@@ -261,8 +262,14 @@ class _AsyncioGuard(Guard):
             self._screen.shield = False
             if not self._task_info.has_pending_cancellation():
                 self._enter(_Phase.SHIELDED, screen=False)
+                if self.task in self._loop.in_threads:
+                    self.task.get_loop().call_later(PATIENCE, self._report_thread)
             elif not self._try_to_cancel():
                 await anyio.lowlevel.cancel_shielded_checkpoint()
+
+    def _report_thread(self) -> None:
+        if self._phase is _Phase.SHIELDED and (report := self._loop.in_threads.get(self.task)):
+            report(self.reason)
 
     def _try_to_cancel(self) -> bool:
         """Raise the screen and cancel a job that is in no shield, unless it is about to wake."""
