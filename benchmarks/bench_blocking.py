@@ -39,6 +39,10 @@ async def sync_face(job, items):
     return runpool.sync.map_concurrent(job, items, concurrency=THREADS)
 
 
+async def sync_from_generator(job, items):
+    return runpool.sync.map_concurrent(job, iter(items), concurrency=THREADS)
+
+
 def http_server(pipe):
     with serve(lambda path: (200, path[1:], {})) as server:
         pipe.send(server.url)
@@ -77,7 +81,8 @@ def run():
         "anyio worker loop": anyio_workers,
         "runpool, in_thread": in_thread,
     }
-    for backend, more in [("asyncio", {"runpool.sync": sync_face}), ("trio", {})]:
+    blocking = {"runpool.sync": sync_face, "runpool.sync, from an iterator": sync_from_generator}
+    for backend, more in [("asyncio", blocking), ("trio", {})]:
         times = race(backend, threads | more, 2000, clock=time.perf_counter, job=blocks)
         found += rows("10 ms blocking calls", backend, times, "ThreadPoolExecutor")
 

@@ -20,12 +20,14 @@ SECTIONS = [
     "growth",
     "history",
     "blocking",
+    "threads",
+    "processes",
     "redis",
     "redis_latency",
 ]
 PACKAGES = (
     "anyio trio coredis httpx streamable aiometer aiostream aioitertools asyncio-pool aiolimiter "
-    "aiojobs stamina redis-rate-limiters"
+    "aiojobs stamina pyrate-limiter redis-rate-limiters"
 )
 
 

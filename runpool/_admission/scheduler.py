@@ -14,6 +14,8 @@ is set.
 from __future__ import annotations
 
 import math
+import os
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from itertools import count, islice
@@ -58,6 +60,15 @@ NEVER = math.inf
 _changing_loops = Lock()
 
 
+def _forked() -> None:
+    global _changing_loops
+    _changing_loops = Lock()  # a thread that is gone may have held it
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forked)
+
+
 class Scheduler:
     def __init__(self, limits: Limits, *, private: bool = False) -> None:
         self.limits = limits
@@ -94,8 +105,8 @@ class Scheduler:
             if not self.loop.is_current():
                 if self.in_use:
                     raise RuntimeError(
-                        "this limiter is in use by another event loop or thread: give each loop "
-                        "a Limiter of its own, or share limits through a RedisLimiter"
+                        "this limiter is in use by another event loop or thread: threads can "
+                        "share a runpool.sync.Limiter, and event loops a RedisLimiter"
                     )
                 self.limits.move_to(loop := current_loop())
                 self.clock.move_to(loop)
@@ -651,11 +662,17 @@ class Scheduler:
             self._apply_cap(submitter, now := self.clock.now())
             self._enforce([submitter], now, self._heaviest > cap, lowered)
 
+    def set_ceiling(self, submitter: Submitter, ceiling: float | None) -> None:
+        submitter.ceiling = ceiling
+        if submitter in self.submitters:
+            self._follow_cap([submitter])
+            self._commit(self.clock.now())
+
     def _follow_cap(self, submitters: Iterable[Submitter]) -> None:
         self._followed_cap = cap = self.limits.cap
         for submitter in submitters:
             if submitter.follows_limiter:
-                submitter.cap = max(cap, 1) if cap < math.inf else DEFAULT_CAP
+                submitter.cap = submitter.cap_under(cap)
                 self._apply_cap(submitter, self.clock.now())
 
     def _apply_cap(self, submitter: Submitter, now: float) -> None:

@@ -26,8 +26,6 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Final
 
-import anyio.from_thread
-
 from .._base.line import Entry, Line
 from .._base.loops import Task
 from .._values.events import RunningJob, new_running_job
@@ -121,8 +119,8 @@ class Ticket:
         scheduler = self.submitter.scheduler
         if scheduler.loop.is_current() or self.state != RUNNING:
             scheduler.correct_cost(self, amounts)
-        else:  # from the thread of an in_thread job
-            anyio.from_thread.run_sync(scheduler.correct_cost, self, amounts)
+        else:  # the job runs in a thread
+            scheduler.loop.call(lambda: scheduler.correct_cost(self, amounts))
 
     def interrupt(self, reason: Exception, within: float = math.inf) -> None:
         """If it is running, cancel the attempt, which then ends with `reason`."""
@@ -188,6 +186,7 @@ class Submitter(Counts):
         # The scheduler's
         self.cap = DEFAULT_CAP if cap is None else cap
         self.follows_limiter = cap is None  # whether `cap` is the limiter's, where that has one
+        self.ceiling: float | None = None  # if set, a cap that follows goes no higher
         self.paused = False
         self.pause_timer: Entry | None = None  # while it is paused for a limited time
         self.backing_off: dict[Ticket, Entry] = {}  # each with its timer
@@ -202,6 +201,12 @@ class Submitter(Counts):
         self.lanes: dict[KeyState, Lane] = {}
         self.keys_to_reopen: dict[KeyState, None] = {}
         self.rate_limited_keys = 0
+
+    def cap_under(self, limiters_cap: float) -> float:
+        """What `cap` is while it follows the limiter's."""
+        if self.ceiling is not None:
+            return min(max(limiters_cap, 1), self.ceiling)
+        return max(limiters_cap, 1) if limiters_cap < math.inf else DEFAULT_CAP
 
     def size(self, ticket: Ticket) -> int:
         """How much of `cap` the ticket takes."""

@@ -108,7 +108,7 @@ class Group(Generic[R]):
         options = JobOptions(priority, key, weight, cost, timeout, retry)
         fns = list(fns)
         for fn in fns:
-            self._engine.check(fn, None)
+            self._engine.check(fn, None, options)
         if not self._cancelled:  # else its jobs take no room
             self._engine.check_room(len(fns))
         first = len(self._jobs)

@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
 from types import TracebackType
-from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, overload
 
 from .._admission.limits import LocalLimits
 from .._admission.scheduler import Scheduler
@@ -152,6 +152,11 @@ class BaseLimiter:
     ) -> Coroutine[Any, Any, None]:
         return self._callers.leave(error)
 
+    if not TYPE_CHECKING:
+        __enter__ = __exit__ = checks.refusal(
+            "this limiter is for async code: write 'async with', or use runpool.sync.Limiter"
+        )
+
     @property
     def active_count(self) -> int:
         """How many jobs hold a slot, in this process."""
@@ -181,6 +186,11 @@ class BaseLimiter:
 def scheduler_of(limiter: object) -> Scheduler | None:
     if limiter is None or isinstance(limiter, BaseLimiter):
         return None if limiter is None else limiter._scheduler
+    if type(limiter).__module__.startswith("runpool.sync"):
+        raise TypeError(
+            f"limiter is a sync.{type(limiter).__name__}, which is for threads and the maps of "
+            "runpool.sync: in async code, use runpool.Limiter or runpool.redis.RedisLimiter"
+        )
     raise TypeError(
         f"limiter must be a Limiter or a connected RedisLimiter, got {checks.show(limiter)}"
         ": a number goes in concurrency=, and a Rate or CapacityLimiter in a Limiter(...)"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from datetime import timedelta
 from functools import partial
 from types import CoroutineType, FunctionType, MethodType
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 Seconds: TypeAlias = float | timedelta
 
@@ -140,6 +140,22 @@ def function(fn: object) -> None:
 
 def is_async(fn: object) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def name_of(fn: object) -> str:
+    """A function's name, for a message. The arguments of a `partial` may be secret."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    return str(getattr(fn, "__qualname__", type(fn).__name__))
+
+
+def refusal(message: str) -> Callable[..., NoReturn]:
+    """A method for the wrong kind of `with`, which says what to write instead."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise TypeError(message)
+
+    return refuse
 
 
 def blocking(name: str, fn: object) -> None:

@@ -70,8 +70,16 @@ class RetryAfter(RunpoolError):
         return f"asked to wait {self.seconds:g} s"
 
 
-class NotAwaitable(TypeError):
-    """A job function returned something that cannot be awaited: misuse, not a result."""
+class Misuse(Exception):
+    """Every job would raise this alike. It is never retried or stored, and ends the call."""
+
+
+class WrongResult(Misuse, TypeError):
+    """A job function was async where it should have been blocking, or the other way round."""
+
+
+class ExecutorClosed(Misuse, RuntimeError):
+    """The executor of `in_executor` has shut down."""
 
 
 def _seconds_from(value: float | str | bytes | timedelta | None) -> float:

@@ -13,6 +13,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -70,6 +71,7 @@ class Loop:
     anyio: type[anyio.abc.AsyncBackend]  # on asyncio only
     checkpoint: Callable[[], Awaitable[None]]
     checkpoint_if_cancelled: Callable[[], Awaitable[None]]
+    post: Callable[[Callable[[], object]], object]  # has the loop call it soon; for any thread
 
     def __init__(self) -> None:
         self.held: dict[Task, list[Any]] = {}  # what each task holds; never an empty list
@@ -106,6 +108,19 @@ class Loop:
     def from_task(self, fn: Callable[[], None]) -> None:
         """Call `fn` from a task, as anyio needs. One of asyncio's plain callbacks has none."""
         fn()
+
+    def call(self, fn: Callable[[], object]) -> None:
+        """Call `fn` in the loop's thread, from any, and wait for it."""
+
+        def call() -> None:
+            try:
+                ended.set_result(fn())
+            except BaseException as error:
+                ended.set_exception(error)
+
+        ended: Future[object] = Future()
+        call() if self.is_current() else self.post(call)
+        ended.result()
 
     def cancel_requests(self) -> int:
         """How many native cancellations of the current task are outstanding."""
@@ -158,7 +173,7 @@ class _Asyncio(Loop):
             if backend.cancelled_exception_class() is asyncio.CancelledError
         )
         self.checkpoint_if_cancelled = self.anyio.checkpoint_if_cancelled
-        self.task_factory = loop.get_task_factory
+        self.task_factory, self.post = loop.get_task_factory, loop.call_soon_threadsafe
         # uvloop's clock drops fractions of a millisecond, which would shorten a rate's window.
         self._coarse = type(loop).__module__.startswith("uvloop")
         usual = getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time
@@ -223,6 +238,7 @@ class _Trio(Loop):
         super().__init__()
         self._lowlevel = lowlevel = trio.lowlevel
         self._token = lowlevel.current_trio_token()
+        self.post = self._token.run_sync_soon
         self.time = lowlevel.current_clock().current_time
         self.cancelled = trio.Cancelled
         self.task = lowlevel.current_task

@@ -14,8 +14,10 @@ import anyio.to_process
 import anyio.to_thread
 
 from .._base import checks
+from .._base.loops import current_loop
 from .._base.raising import own_frames_dropped, reraise
 from .._run.job import running
+from .stragglers import Stragglers
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -47,8 +49,14 @@ def in_thread(
     checks.blocking("in_thread", fn)
     checks.flag("abandon_on_cancel", abandon_on_cancel)
 
+    stragglers = Stragglers(fn, "in its thread")
+
     @functools.wraps(fn, updated=())
     async def threaded(*args: P.args, **kwargs: P.kwargs) -> R:
+        loop = current_loop()
+        task = loop.task()
+        loop.in_threads[task] = stragglers.report
+        stragglers.running.add(task)
         try:
             value, error = await anyio.to_thread.run_sync(
                 _capture,
@@ -60,6 +68,9 @@ def in_thread(
             if (job := running.get()) is not None and job[0].guard is not None:
                 job[0].guard.thread_was_cancelled()
             raise
+        finally:
+            stragglers.running.discard(task)
+            loop.in_threads.pop(task, None)
         try:
             reraise(error)
         finally:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextvars import copy_context
 from functools import partial
 from types import CodeType, TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -24,11 +24,12 @@ from .._admission.ticket import (
     SUCCEEDED,
     Submitter,
 )
-from .._base import waits
+from .._base import checks, waits
 from .._base.loops import Task, Waker, overdue, protected
 from .._base.raising import reraise
 from .._values.events import RunningJob
 from .._values.options import DEFAULT_OPTIONS, JobOptions
+from .._values.retry import Retry
 from .attempt import finish_raised
 from .guard import new_guard
 from .job import JobRecord, running
@@ -141,8 +142,7 @@ class Callers:
         try:
             scheduler.begin(job, None if by_hand else task)
         except BaseException as error:  # a subscriber's exit request
-            loop.let_go(task, job)
-            finish_raised(job, error, None, stopping=True)
+            self.end(job, error, None, stopping=True)
             raise
         if entered_by is None:
             return
@@ -150,6 +150,16 @@ class Callers:
             scheduler.record_start(job)
         if scheduler.limits.revocable:
             job.guard = await new_guard(loop).__aenter__()
+
+    def end(
+        self, job: Call, error: BaseException | None, retry: Retry | None, *, stopping: bool
+    ) -> None:
+        """End the attempt that `begin` began. See `finish_raised`."""
+        self._scheduler.loop.let_go(job.caller, job)
+        if error is None:
+            self._scheduler.finish(job, SUCCEEDED)
+        else:
+            finish_raised(job, error, retry, stopping=stopping)
 
     # `run` and wrappers
 
@@ -175,13 +185,11 @@ class Callers:
             except BaseException as error:
                 if returned:  # a task.cancel() has landed as it left the guard
                     raise
-                loop.let_go(job.caller, job)
                 native = isinstance(error, GeneratorExit) or loop.cancel_requests() > requests
-                finish_raised(job, error, options.retry, stopping=native or overdue())
+                self.end(job, error, options.retry, stopping=native or overdue())
             finally:
                 if returned:
-                    loop.let_go(job.caller, job)
-                    scheduler.finish(job, SUCCEEDED)
+                    self.end(job, None, None, stopping=False)
         reraise(job.take_error())
         return job.value
 
@@ -198,11 +206,7 @@ class Callers:
                 await guard.__aexit__()
                 lost = guard.used and not guard.cancelled_from_outside()
         finally:
-            self._scheduler.loop.let_go(job.caller, job)
-            if error is None:
-                self._scheduler.finish(job, SUCCEEDED)
-            else:
-                finish_raised(job, error, None, stopping=not lost)
+            self.end(job, error, None, stopping=not lost)
         if error is not None and (final := job.take_error()) is not error and lost:
             reraise(final)
 
@@ -250,3 +254,8 @@ class Slot:
     ) -> None:
         assert self._job is not None
         await self._callers.leave(error, self._job)
+
+    if not TYPE_CHECKING:
+        __enter__ = __exit__ = checks.refusal(
+            "this slot is for async code: write 'async with', or use runpool.sync.Limiter"
+        )

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from contextvars import copy_context
 from itertools import count, repeat
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 
@@ -36,6 +36,17 @@ def open_plain(items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
     return enumerate(iterator)
 
 
+class Reader(Protocol):
+    """Reads an input that may take its time, and hands each item to the batch."""
+
+    @property
+    def task(self) -> Task:
+        """The one that does the reading, if any."""
+
+    def wake(self) -> None:
+        """The batch may want more."""
+
+
 class AsyncReader:
     """The one task that reads an async input, and closes it if it is a generator.
 
@@ -52,10 +63,13 @@ class AsyncReader:
         on_end: Callable[[BaseException], None],
     ) -> None:
         self.task: Task = None
-        self.waker = pool.loop.waker()  # wake it when `wants_more` may have become true
+        self._waker = pool.loop.waker()
         self._pool, self._items = pool, items
         self._wants_more, self._on_item, self._on_end = wants_more, on_item, on_end
         pool.spawn(self._run, "runpool reader")
+
+    def wake(self) -> None:
+        self._waker.wake()
 
     @protected
     async def _run(self) -> None:
@@ -75,7 +89,7 @@ class AsyncReader:
                 source = aiter(source)
                 for index in count():
                     while pool.open and not self._wants_more():
-                        await self.waker.wait()
+                        await self._waker.wait()
                     if not pool.open:
                         break
                     self._on_item(index, await anext(source))

@@ -164,10 +164,7 @@ class Pool:
         self, error: BaseException | None, take_error: Callable[[], Any] | None = None
     ) -> None:
         """Stop, wait for every task, and raise the first error unless that is the block's own."""
-        real = None if error is None else without_cancellation(error, self.loop.cancelled)
-        if real is not None:
-            self.errors[:] = [real, *(each for each in self.errors if each is not real)]
-        self.stop()
+        self.stop_for(None if error is None else without_cancellation(error, self.loop.cancelled))
         try:
             await self._beside.__aexit__(None, None, None)
         finally:  # an error outranks cancellation
@@ -196,6 +193,12 @@ class Pool:
             self._cancel_members()
             tasks.cancel_scope.cancel()
             self.scheduler.withdraw_all(self.submitter, "the work was stopped")
+
+    def stop_for(self, error: BaseException | None) -> None:
+        """Stop for an error of the caller's own, which goes before any of the jobs'."""
+        if error is not None:
+            self.errors[:] = [error, *(each for each in self.errors if each is not error)]
+        self.stop()
 
     def _server_cancelled(self) -> None:
         self.open = False

@@ -25,7 +25,7 @@ from .._values.events import QueueStatistics, Statistics
 from .._values.handle import Job
 from .._values.options import DEFAULT_OPTIONS, JobOptions
 from .guard import Guard, new_guard
-from .job import check_job_function
+from .job import check_job_function, is_cpu_bound, usable_cpus
 from .pool import Pool
 from .queue_job import QueueJob
 from .unreceived import Unreceived, log_failure
@@ -76,6 +76,7 @@ class QueueEngine:
         self._evictable = _Evictable() if evict else None
         self.needs_feeding = False
         self._count = 0
+        self._all_cpu_bound = True  # whether every job so far keeps just one CPU busy
         self._named: dict[Hashable, QueueJob] = {}
         self._putters: OrderedDict[Waiters, None] = OrderedDict()
 
@@ -143,7 +144,7 @@ class QueueEngine:
 
     # Adding
 
-    def check(self, fn: object, name: Hashable) -> None:
+    def check(self, fn: object, name: Hashable, options: JobOptions) -> None:
         check_job_function(fn, self.scheduler)
         pool = self.pool
         if self.block is None or pool.complete:
@@ -158,6 +159,12 @@ class QueueEngine:
                 f"id {checks.show(name)} belongs to a job that has not settled: "
                 "choose another, or cancel that job first"
             )
+        if self._all_cpu_bound:
+            weighted = options.weight > 1 or options.computes("weight")
+            self._all_cpu_bound = is_cpu_bound(fn) and not weighted
+            ceiling = usable_cpus() if self._all_cpu_bound else None
+            if ceiling != self.submitter.ceiling:
+                self.scheduler.set_ceiling(self.submitter, ceiling)
 
     def check_room(self, count: int) -> None:
         """Refuse `count` more jobs if they would not fit even with every free slot taken."""
@@ -180,7 +187,7 @@ class QueueEngine:
         join_group: Callable[[QueueJob], None] | None = None,
     ) -> QueueJob:
         """`join_group` is shown the job before anything can happen to it, and may cancel it."""
-        self.check(fn, name)
+        self.check(fn, name, options)
         submitter, evictable = self.submitter, self._evictable
         full = submitter.pending >= self._max_pending
         if full and evictable is None:
@@ -215,7 +222,7 @@ class QueueEngine:
         self, fn: object, args: tuple[Any, ...], name: Hashable, front: bool, options: JobOptions
     ) -> QueueJob:
         """`add`, once those who came before have, and a job would fit."""
-        self.check(fn, name)
+        self.check(fn, name, options)
         pool = self.pool
         self._putters[turn := Waiters()] = None
         try:

@@ -24,7 +24,8 @@ from typing import Any
 from anyio.lowlevel import cancel_shielded_checkpoint
 from outcome import Error
 
-from .._base.errors import NotAwaitable
+from .._base.checks import name_of
+from .._base.errors import WrongResult
 from .._base.loops import unprotected
 from .._base.raising import own_frames_dropped
 from .guard import Guard
@@ -138,8 +139,8 @@ def _call_each(job: JobRecord) -> Generator[Any, Any, None]:
 async def _awaited(fn: object, result: Awaitable[Any] | object) -> Any:
     if inspect.isawaitable(result):
         return await result
-    raise NotAwaitable(
-        f"fn must return an awaitable, but {getattr(fn, '__qualname__', type(fn).__name__)} "
+    raise WrongResult(
+        f"fn must return an awaitable, but {name_of(fn)} "
         f"returned {type(result).__name__}: make it an 'async def' that returns its result or, "
         "if it blocks, pass runpool.in_thread(fn)"
     )

@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from time import monotonic
 from types import TracebackType
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from .._admission import deadlock
 from .._admission.order import pending
+from .._base import checks
 from .._base.loops import protected
 from .._base.raising import reraise
 from .._base.waits import Search
@@ -113,3 +114,8 @@ class StreamBlock(AbstractAsyncContextManager[AsyncIterator[R], None]):
         )
 
     __await__ = __aiter__
+
+    if not TYPE_CHECKING:
+        __enter__ = __exit__ = checks.refusal(
+            "this stream is for async code: write 'async with', or use those of runpool.sync"
+        )

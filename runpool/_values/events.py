@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 from outcome import Error, Value
 
@@ -84,23 +84,21 @@ class Event:
 class _RunningJobDraft:
     __slots__ = RunningJob.__slots__
 
+    def __init__(self: Any, *fields: object) -> None:
+        self.index, self.id, self.attempt, self.key, self.priority, self._correct = fields
+        self.__class__ = RunningJob
+
 
 class _EventDraft:
     __slots__ = Event.__slots__
 
-
-def new_running_job(*fields: object) -> RunningJob:
-    job: Any = _RunningJobDraft()
-    job.index, job.id, job.attempt, job.key, job.priority, job._correct = fields
-    job.__class__ = RunningJob
-    return job  # type: ignore[no-any-return]
+    def __init__(self: Any, *fields: object) -> None:
+        self.kind, self.job, self.wait_time, self.run_time, self.error = fields
+        self.__class__ = Event
 
 
-def new_event(*fields: object) -> Event:
-    event: Any = _EventDraft()
-    event.kind, event.job, event.wait_time, event.run_time, event.error = fields
-    event.__class__ = Event
-    return event  # type: ignore[no-any-return]
+new_running_job = cast(Callable[..., RunningJob], _RunningJobDraft)
+new_event = cast(Callable[..., Event], _EventDraft)
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,6 +60,9 @@ class JobOptions:
         else:
             setattr(self, field, check(value))
 
+    def computes(self, name: str) -> bool:
+        return any(each[0] == name for each in self.computed)
+
 
 DEFAULT_OPTIONS = JobOptions()
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from .._base import checks
 from .._base.checks import Seconds
-from .._base.errors import Aborted, Deadlock, JobCancelled, NotAwaitable, RetryAfter
+from .._base.errors import Aborted, Deadlock, JobCancelled, Misuse, RetryAfter
 from .._base.raising import leaves
 
 LONGEST_PAUSE = 3600.0
@@ -103,7 +103,7 @@ def delay_after(retry: Retry, attempt: int, error: Exception) -> float | None:
     if attempt >= retry.attempts:
         return None
     inside = leaves(error)
-    if any(isinstance(leaf, JobCancelled | Aborted | Deadlock | NotAwaitable) for leaf in inside):
+    if any(isinstance(leaf, JobCancelled | Aborted | Deadlock | Misuse) for leaf in inside):
         return None
     asked = max((leaf.seconds for leaf in inside if isinstance(leaf, RetryAfter)), default=0.0)
     if asked > LONGEST_PAUSE or not _matches(retry.on, error):

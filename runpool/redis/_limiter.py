@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import anyio
 
@@ -181,6 +181,7 @@ class _Connection(AbstractAsyncContextManager[RedisLimiter]):
     def __init__(self, make: Callable[[], RedisLimiter], standby: Standby | None) -> None:
         self._make, self._standby = make, standby
         self._entered = False
+        self.parents: RedisLimiter | None = None  # in a forked child: the one that it inherited
 
     async def __aenter__(self) -> RedisLimiter:
         if self._entered:
@@ -188,12 +189,15 @@ class _Connection(AbstractAsyncContextManager[RedisLimiter]):
         self._entered = True
         limiter = self._make()
         self._limits = limits = limiter._limits
+        if self.parents is not None:
+            limits.continue_from(self.parents._limits)
         self._tasks = await anyio.create_task_group().__aenter__()
         try:
             self._tasks.start_soon(limits.link.run, limits, name="runpool redis")
             if self._standby is not None:
                 self._standby.tasks = self._tasks
-            await limits.link.joined()
+            if self.parents is None:
+                await limits.link.joined()
         except BaseException as error:
             await self.__aexit__(type(error), error, error.__traceback__)
             raise
@@ -221,3 +225,8 @@ class _Connection(AbstractAsyncContextManager[RedisLimiter]):
         if own is not error:
             reraise(own)
         return False
+
+    if not TYPE_CHECKING:
+        __enter__ = __exit__ = checks.refusal(
+            "this connection is for async code: write 'async with', or use runpool.sync"
+        )

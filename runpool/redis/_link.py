@@ -82,6 +82,7 @@ class Link:
         self._sent = 0  # how many of the outbox have been sent on this connection
         self._in_flight: deque[_InFlight] = deque()
         self._round = 0
+        self._first_limits = ""  # those that the name was created with
         self._epoch: str | None = None  # of the state in Redis; None until we have joined
         self._unsure = True  # whether the next call must sync
         self._leased = False  # whether the lease's end has yet to be seen to pass
@@ -99,6 +100,10 @@ class Link:
         self._alarm_at = math.inf
 
     # For the limiter
+
+    def continue_from(self, parents: Link) -> None:
+        self._epoch, self._first_limits = parents._epoch, parents._first_limits
+        self._overwrite = False
 
     def send(self, *op: Any) -> None:
         self._outbox.append(list(op))
@@ -141,7 +146,7 @@ class Link:
     def close(self) -> None:
         """Give back everything, if Redis is there, and let `run` end."""
         self._scope.deadline = anyio.current_time() + (0 if self.trouble else 2 * self._timeout)
-        self._closing, self.trouble = True, "its 'async with' block has ended"
+        self._closing, self.trouble = True, "its 'with' block has ended"
         if self._epoch is None and self._round == 0:
             self._scope.cancel()
         self._sender.wake()
@@ -151,7 +156,8 @@ class Link:
 
     @protected
     async def run(self, listener: Listener) -> None:
-        self._listener, self._first_limits = listener, listener.settings.text
+        self._listener = listener
+        self._first_limits = self._first_limits or listener.settings.text
         with self._scope:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._keep_time, name="runpool lease")

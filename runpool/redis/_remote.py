@@ -63,6 +63,15 @@ class RedisLimits(Limits):
     def asking_count(self) -> int:
         return len(self._tokens) - self.scheduler.total.active
 
+    def continue_from(self, parents: RedisLimits) -> None:
+        """In a forked child: go on as the parent would if it had lost its connection and lease.
+
+        So it joins under the live limits, and if Redis is away, that is an outage like any other.
+        """
+        self.version = parents.version
+        self.scheduler.change_limits(lambda _: self._adopt(parents.settings))
+        self.link.continue_from(parents.link)
+
     # What the scheduler asks
 
     @property
@@ -240,5 +249,5 @@ class RedisLimits(Limits):
         self.link.close()
         if self._standby is not None:
             self._standby.close()
-        self.lease_lost("the limiter's 'async with' block ended")
+        self.lease_lost("the limiter's 'with' block ended")
         self.outage()

@@ -27,6 +27,9 @@ MAP = [
 STREAM = [("ordered", True), ("buffer", None), *MAP]
 # A cancel scope belongs to an event loop, and a blocking caller has none.
 BLOCKING_MAP = [option for option in MAP if option[0] != "cancel_scope"]
+BLOCKING_STREAM = [option for option in STREAM if option[0] != "cancel_scope"]
+# A thread cannot be stopped.
+IN_THREAD = [option for option in JOB if option[0] != "timeout"]
 # A block cannot be run again, and its caller can put a deadline around it. Only it can be refused.
 BLOCK = [*ADMISSION, ("wait", True)]
 # An id and a place at the front are for one job of a queue, so `add_all` has neither.
@@ -41,6 +44,11 @@ OPTIONS = {
     sync.map_concurrent: BLOCKING_MAP,
     sync.map_settled: BLOCKING_MAP,
     sync.for_each: BLOCKING_MAP,
+    sync.stream_concurrent: BLOCKING_STREAM,
+    sync.stream_settled: BLOCKING_STREAM,
+    sync.Limiter.run: IN_THREAD,
+    sync.Limiter.__call__: IN_THREAD,
+    sync.Limiter.slot: BLOCK,
     Limiter.run: JOB,
     Limiter.__call__: JOB,
     Limiter.slot: BLOCK,
@@ -78,7 +86,9 @@ def test_options_are_keyword_only_except_where_there_is_no_function_to_come_firs
     assert {option.kind.name for option in options_of(function)} == {kind}
 
 
-@pytest.mark.parametrize("family", [[MAP, STREAM, BLOCKING_MAP], [JOB, QUEUED]], ids=["map", "job"])
+@pytest.mark.parametrize(
+    "family", [[MAP, STREAM, BLOCKING_MAP, BLOCKING_STREAM], [JOB, QUEUED]], ids=["map", "job"]
+)
 def test_a_job_option_has_one_type(family):
     """The families differ in that a map knows its item's type, which its functions are given."""
     functions = [function for function, options in OPTIONS.items() if options in family]
@@ -86,19 +96,33 @@ def test_a_job_option_has_one_type(family):
         assert len({function.__annotations__[name] for function in functions}) == 1, name
 
 
-def test_a_wrappers_overloads_have_its_options():
-    overloads = typing.get_overloads(Limiter.__call__)
-    assert [defaults_of(overload) for overload in overloads] == [JOB, JOB]
+@pytest.mark.parametrize("wrap", [Limiter.__call__, sync.Limiter.__call__])
+def test_a_wrappers_overloads_have_its_options(wrap):
+    assert [defaults_of(overload) for overload in typing.get_overloads(wrap)] == [OPTIONS[wrap]] * 2
 
 
-@pytest.mark.parametrize("name", sync.__all__)
+@pytest.mark.parametrize("name", [name for name in sync.__all__ if name.islower()])
 def test_a_blocking_maps_overloads_have_its_options(name):
-    overloads = typing.get_overloads(getattr(sync, name))
+    overloads = typing.get_overloads(function := getattr(sync, name))
     assert overloads
     for overload in overloads:
         (keywords,) = typing.get_args(typing.get_type_hints(overload)["options"])
-        names = list(typing.get_origin(keywords).__annotations__)
-        assert names == [name for name, _ in BLOCKING_MAP]
+        assert set(typing.get_origin(keywords).__annotations__) == set(dict(OPTIONS[function]))
+
+
+@pytest.mark.parametrize(
+    ("blocking", "plain", "make"),
+    [(sync.Limiter, Limiter, "__init__"), (sync.RedisLimiter, RedisLimiter, "connect")],
+)
+def test_a_blocking_limiter_has_all_that_the_async_one_has(blocking, plain, make):
+    names = [name for name in dir(plain) if not name.startswith("_")]
+    assert [name for name in dir(blocking) if not name.startswith("_")] == names
+    for name in {make, *names} - {"run"}:
+        ours, theirs = getattr(blocking, name), getattr(plain, name)
+        if isinstance(theirs, property):
+            assert (ours.fset is None) == (theirs.fset is None), name
+        else:
+            assert defaults_of(ours) == defaults_of(theirs), name
 
 
 def test_a_queue_has_defaults_for_the_options_of_an_attempt_alone():

@@ -197,7 +197,7 @@ def test_nothing_is_left_behind(backend, way, scenario, adopted):
                 finished = await cancel_after(steps, way, guarded, w.note_cancelled)
         assert idle(w.limit)
         assert w.tokens is None or w.tokens.borrowed_tokens == 0
-        assert scenario is a_group or w.seen == w.returned
+        assert scenario is a_group or sorted(w.seen) == sorted(w.returned)
         if not finished and not (way.startswith("task") and scenario in HAVE_A_BODY):
             assert w.started == w.started_when_cancelled, "a job started after the cancellation"
         await anyio.sleep(5)

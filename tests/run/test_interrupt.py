@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -32,3 +33,15 @@ def test_ctrl_c(face, work):
     if work != "races":
         assert report["seen"] == report["returned"]
         assert report["started"] == report["cleaned"] == list(range(10))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it uses a POSIX timer")
+@pytest.mark.parametrize(
+    "scenario",
+    ["a_map", "a_shared_map", "an_executor", "a_stream", "calls", "a_waiter", "blocks"],
+)
+def test_ctrl_c_at_any_moment_in_blocking_code(scenario):
+    script = Path(__file__).parents[1] / "support" / "interrupted_threads.py"
+    command = [sys.executable, "-W", "error", script, scenario, os.environ.get("EXAMPLES", "100")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert (done.stderr, done.stdout) == ("", "done\n")

@@ -1,5 +1,4 @@
 import contextvars
-import inspect
 import threading
 
 import pytest
@@ -44,13 +43,6 @@ def test_options_and_errors_are_the_maps():
         sync.map_concurrent(limit(echo), [1], limiter=limit)
     with pytest.raises(SystemExit):
         sync.map_settled(lambda _: exit(), [1])
-
-
-@pytest.mark.parametrize("name", sync.__all__)
-def test_it_has_every_option_but_cancel_scope(name):
-    options = list(inspect.signature(getattr(runpool, name)).parameters)
-    options.remove("cancel_scope")
-    assert list(inspect.signature(getattr(sync, name)).parameters) == options
 
 
 async def test_it_works_where_a_loop_is_running(real_clock):

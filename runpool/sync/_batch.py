@@ -1,0 +1,291 @@
+"""A batch that runs on a loop in another thread, while its caller blocks.
+
+The caller is not idle. It reads the input and calls `on_settled`, since those often use objects
+that belong to its thread, such as a database connection. The loop only says how far it may read,
+and never waits for it, so a slow read holds up no running job. `on_settled` always comes before
+the next read, so a slow one holds back the input, and results do not pile up for it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from .._admission.ticket import Ticket
+from .._api.limiter import scheduler_of
+from .._api.maps import make_batch
+from .._base import checks
+from .._base.raising import reraise
+from .._offload.threads import in_thread
+from .._run.inputs import MOST_IN_ONE_GO, is_inert
+from .._run.job import refuse_wrapped, running
+from .._run.results import ResultBuffer, Results
+from .._run.stream import Stream
+from .._values.events import Settled
+from ._limiter import BaseLimiter
+from ._loop import Bell, Errand, LoopThread, callers_context, ctrl_c_held_back, this_process
+from ._waits import awaited_by, here
+
+R = TypeVar("R")
+
+
+class BlockingBatch:
+    def __init__(self, given: dict[str, Any], results: Results, *, fail_fast: bool) -> None:
+        """`given` is the `locals()` of one of the blocking maps or streams."""
+        fn, items, limiter = given["fn"], given["items"], given["limiter"]
+        self._shares_loop = isinstance(limiter, BaseLimiter)
+        refuse_wrapped(fn, limiter if self._shares_loop else scheduler_of(limiter))
+        self._on_settled = on_settled = given["on_settled"]
+        if on_settled is not None:
+            checks.callback("on_settled", on_settled)
+        self._outer_jobs: tuple[Ticket, ...] = ()  # those that wait for all of ours
+        changed = {
+            "fn": fn if not callable(fn) or checks.is_async(fn) else self._threaded(fn),
+            "limiter": limiter._inner if self._shares_loop else limiter,
+            "on_settled": None if on_settled is None else self._job_settled,
+            "cancel_scope": None,
+        }
+        self.batch = batch = make_batch(given | changed, results, fail_fast=fail_fast)
+        self._items = items
+        self._input: Iterator[Any] | None = None  # while this thread has it to read
+        self._bell = Bell()
+        self._settled: deque[Settled[Any, Any]] = deque()
+        self._caught_up: asyncio.Event | None = None
+        self._read = 0  # items. Only the thread changes this, and only the loop the next two.
+        self._may_read = 0
+        self._prepared = self._asking = False
+        self.task = None  # to be a `Reader`: none of the loop's tasks does the reading
+
+        # What is both kinds, as a Django QuerySet is, is read as blocking code would read it.
+        is_async = isinstance(items, AsyncIterable) and not isinstance(items, Iterable)
+        self._reads_here = not is_async and (on_settled is not None or not is_inert(items))
+        if self._reads_here:
+            batch.open_reader = lambda: self
+        elif is_async and on_settled is not None:
+            batch.open_reader = lambda: batch.read_async(self._paced(items))
+
+    def _threaded(self, fn: Callable[[Any], Any]) -> Any:
+        def call(item: object) -> Any:
+            job = running.get()
+            assert job is not None
+            jobs, here.jobs = here.jobs, [*self._outer_jobs, job[0]]
+            try:
+                return fn(item)
+            finally:
+                here.jobs = jobs
+
+        async def either(item: object) -> Any:
+            result = await threaded(item)  # a lambda may turn out to wrap an async function
+            return await result if inspect.isawaitable(result) else result
+
+        checks.not_generator("fn", fn)
+        call.__qualname__ = checks.name_of(fn)
+        threaded = in_thread(call)
+        return either
+
+    # On the loop
+
+    async def _run(self) -> None:
+        batch = self.batch
+        batch.prepare()
+        self._prepared = True
+        self._bell.ring()
+        with awaited_by(self._outer_jobs) if self._outer_jobs else nullcontext():
+            await batch.pool.serve_here(batch)
+
+    def wake(self) -> None:
+        if not self._asking:  # the scheduler may be in the middle of a change
+            self._asking = True
+            asyncio.get_running_loop().call_soon(self._ask)
+
+    def _ask(self) -> None:
+        self._asking, before = False, self._may_read
+        self._may_read = self.batch.count + self.batch.room()
+        if self._may_read > before:
+            self._bell.ring()
+
+    def _hand_in(self, take: Callable[..., object], *args: object) -> None:
+        try:
+            take(*args)
+            self.batch.pool.review_waiters()
+        except BaseException as error:  # an exit request from a subscriber or an option
+            self.batch.pool.stop(error)
+        self.wake()
+
+    def _job_settled(self, settled: Settled[Any, Any]) -> None:
+        self._settled.append(settled)
+        self._bell.ring()
+
+    async def _paced(self, items: AsyncIterable[Any]) -> AsyncIterator[Any]:
+        """An async input, which waits for an `on_settled` that has fallen behind."""
+        source = aiter(items)
+        try:
+            async for item in source:
+                yield item
+                self._caught_up = caught_up = asyncio.Event()
+                if len(self._settled) >= MOST_IN_ONE_GO:
+                    await caught_up.wait()
+                self._caught_up = None
+        finally:
+            if inspect.isasyncgen(source):
+                await source.aclose()
+
+    # In the calling thread
+
+    def run(self) -> None:
+        self._outer_jobs = tuple(here.jobs)
+        self.prepare()
+        try:
+            self.start()
+            self.serve_until_done(self._errand)
+        except BaseException as error:
+            self.finish(error, self.batch.take_error)
+            raise
+        self.finish(None, self.batch.take_ending)
+
+    def prepare(self) -> None:
+        """Once this has returned, `finish` must follow."""
+        self._input = iter(self._items) if self._reads_here else None
+        self._loop = this_process().loop if self._shares_loop else LoopThread("runpool")
+        self._errand = self.errand(self._run)
+        self._context, self._started = callers_context(), False
+
+    def start(self) -> None:
+        if not self._shares_loop:
+            self._loop.start()
+        self._started = True
+        self._errand.start()
+        while not self._prepared and not self._errand.done:
+            self._bell.wait()
+        self._errand.result()
+
+    def errand(self, work: Callable[[], Any]) -> Errand[Any]:
+        return Errand(self._loop, work, self._bell)
+
+    def serve_until_done(self, errand: Errand[Any]) -> None:
+        # A stream's consumer whose results are always ready must still replace each with an item.
+        must_read = True
+        while True:
+            done, may_read = errand.done, self._may_read
+            while self._settled:
+                self._tell_user()
+            if (caught_up := self._caught_up) is not None:
+                self._loop.post(caught_up.set)
+            wanted = self._input is not None and self._read < may_read and self.batch.pool.open
+            if wanted and (must_read or not done):
+                self._read_one()
+                must_read = False
+            elif done:
+                return
+            else:
+                self._bell.wait()
+
+    def _read_one(self) -> None:
+        assert self._input is not None
+        try:
+            call = self.batch.submit_item, self._read, next(self._input)
+            self._read += 1
+        except Exception as error:
+            self._input = None
+            self._loop.post(self._hand_in, self.batch.input_ended, error)
+        else:
+            self._loop.post(self._hand_in, *call, context=self._context)
+
+    def _tell_user(self) -> None:
+        try:
+            with ctrl_c_held_back():  # so that no result goes untold or half written
+                checks.call("on_settled", self._on_settled, self._settled.popleft())
+        except KeyboardInterrupt:
+            raise
+        except BaseException as fault:
+            self._input = None
+            self._loop.post(self.batch.pool.stop, fault)
+
+    def finish(self, error: BaseException | None, take_error: Callable[[], Any]) -> None:
+        """Stop, wait for every job, and raise the first error unless that is the caller's own."""
+        self._input, ended = None, not self._started
+        try:
+            if self._started:
+                self._loop.post(self._stop, error)
+                if self._loop.can_answer:
+                    self.serve_until_done(self._errand)
+                    first, ended = self._loop.call(take_error), True
+                    if first is not error:
+                        reraise(first)
+        finally:
+            if not self._shares_loop:
+                self._loop.close(wait=ended)
+
+    def _stop(self, error: BaseException | None) -> None:
+        if not self._prepared:
+            self._errand.cancel()
+        self.batch.pool.stop_for(error)
+
+
+class BlockingStream(Iterator[R]):
+    def __init__(self, batch: BlockingBatch, buffer: ResultBuffer) -> None:
+        self._batch, self._stream = batch, Stream(batch.batch, buffer)
+        self._next: Errand[Any] | None = None  # it stays if Ctrl-C interrupts the wait for it
+        self.left = False
+
+    def __next__(self) -> R:
+        async def take() -> Any:
+            with awaited_by(jobs) if jobs else nullcontext():
+                return await anext(self._stream)
+
+        if self.left:
+            raise RuntimeError("a stream must be read inside its 'with' block")
+        if (errand := self._next) is None:
+            jobs, errand = tuple(here.jobs), self._batch.errand(take)
+            errand.start()
+            self._next = errand
+        self._batch.serve_until_done(errand)
+        self._next = None
+        try:
+            return errand.result()  # type: ignore[no-any-return]
+        except StopAsyncIteration:
+            raise StopIteration from None
+        except StopIteration as error:  # it would pass for the end of the stream
+            raise RuntimeError("on_settled raised StopIteration") from error
+
+
+class StreamBlock(AbstractContextManager[Iterator[R], None]):
+    """What the blocking stream functions return: enter it with ``with``, once."""
+
+    def __init__(self, batch: BlockingBatch, buffer: ResultBuffer) -> None:
+        self._batch, self._stream = batch, BlockingStream[R](batch, buffer)
+        self._entered = False
+
+    def __enter__(self) -> Iterator[R]:
+        if self._entered:
+            raise RuntimeError("a stream can be entered only once: call the function again")
+        self._entered = True
+        self._batch.prepare()
+        try:
+            self._batch.start()
+            return self._stream
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._stream.left = True
+        self._batch.finish(error, self._batch.batch.take_error)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "a stream must be entered first, so that its jobs end with the block: write "
+            "'with sync.stream_concurrent(...) as results:' and then 'for x in results:'"
+        )
+
+    if not TYPE_CHECKING:
+        __aenter__ = __aexit__ = checks.refusal(
+            "this stream is for blocking code: write 'with', or leave out 'sync.' in async code"
+        )

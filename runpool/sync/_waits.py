@@ -1,0 +1,67 @@
+"""Lets the search for deadlocks follow a wait through a thread.
+
+The engine knows only tasks. A job that runs in a thread has a task that stands in for it on the
+loop, and whatever the thread then waits for is an errand, with a task of its own. So while a thread
+is blocked, we record that the stand-ins of its jobs wait for that errand.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from .._admission.ticket import Ticket
+from .._base import waits
+from .._base.errors import Deadlock
+from .._base.loops import Loop, Task, current_loop
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.jobs: list[Ticket] = []  # those that cannot end while this thread is blocked
+
+
+here = _Here()
+
+
+class _Errands:
+    """What one stand-in waits for. There are several if its thread runs a map."""
+
+    def __init__(self, loop: Loop, stand_in: Task) -> None:
+        self.tasks: list[Task] = []
+        self._loop, self._stand_in = loop, stand_in
+
+    def __call__(self, search: waits.Search) -> bool:
+        return all(map(search.can_finish, self.tasks))
+
+    def record(self) -> None:
+        self._loop.waits[self._stand_in] = self, self._fail
+
+    def _fail(self, _: Deadlock) -> None:
+        self.record()  # it is an errand's wait that must fail
+        waits.review(self._loop, self.tasks[::-1])
+
+
+@contextmanager
+def awaited_by(jobs: Sequence[Ticket]) -> Iterator[None]:
+    """Record that `jobs` wait for the current task, for the length of a block."""
+    loop = current_loop()
+    task = loop.task()
+    on_this_loop = [job.task for job in jobs if job.submitter.scheduler.loop is loop]
+    waiting: dict[Task, _Errands] = {}
+    for stand_in in filter(None, on_this_loop):
+        errands = loop.waits[stand_in][0] if stand_in in loop.waits else _Errands(loop, stand_in)
+        if isinstance(errands, _Errands) and stand_in not in waiting:
+            errands.tasks.append(task)
+            errands.record()
+            waiting[stand_in] = errands
+    loop.held.setdefault(task, []).append(None)  # or its own waits would not be recorded
+    try:
+        yield
+    finally:
+        loop.let_go(task, None)
+        for stand_in, errands in waiting.items():
+            errands.tasks.remove(task)
+            if not errands.tasks:
+                loop.waits.pop(stand_in, None)
