@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import math
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,15 +21,23 @@ from .stragglers import Stragglers
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_no_cap: anyio.lowlevel.RunVar[anyio.CapacityLimiter] = anyio.lowlevel.RunVar("runpool.no_cap")
+
+class _NoCap(anyio.CapacityLimiter):
+    """Stands in for anyio's default limiter: the caller's concurrency is the only cap.
+
+    A real one with endless tokens would cost each job another turn of the loop.
+    """
+
+    def __new__(cls) -> _NoCap:
+        return object.__new__(cls)
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        await current_loop().checkpoint_if_cancelled()
+
+    def release_on_behalf_of(self, borrower: object) -> None: ...
 
 
-def _uncapped() -> anyio.CapacityLimiter:
-    """Stands in for anyio's default limiters: the caller's concurrency is the only cap."""
-    limiter = _no_cap.get(None)
-    if limiter is None:
-        _no_cap.set(limiter := anyio.CapacityLimiter(math.inf))
-    return limiter
+_NO_CAP = _NoCap()
 
 
 def in_thread(
@@ -62,7 +69,7 @@ def in_thread(
                 _capture,
                 functools.partial(fn, *args, **kwargs),
                 abandon_on_cancel=abandon_on_cancel,
-                limiter=_uncapped(),
+                limiter=_NO_CAP,
             )
         except asyncio.CancelledError:
             if (job := running.get()) is not None and job[0].guard is not None:

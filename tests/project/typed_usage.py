@@ -1,6 +1,7 @@
 """Read by mypy and pyright, never run. Each `type: ignore` marks an error that both must find."""
 
 from collections.abc import AsyncIterator
+from concurrent.futures import Executor
 from datetime import timedelta
 from typing import assert_type
 
@@ -115,6 +116,24 @@ async def blocking() -> None:
 
     await runpool.in_thread(blocking_size)(1)  # type: ignore[arg-type]
     runpool.sync.for_each(size, urls, cancel_scope=anyio.CancelScope())  # type: ignore[call-overload]
+
+
+def threads(executor: Executor) -> None:
+    shared = runpool.sync.Limiter(3)
+    assert_type(shared(blocking_size)("a", head=True), int)
+    assert_type(shared(priority=1)(blocking_size)("a"), int)
+    assert_type(shared.run(blocking_size, "a"), int)
+    with shared, shared.slot() as job:
+        assert_type(job.attempt, int)
+    remote = runpool.in_executor(executor, blocking_size)
+    with runpool.sync.stream_concurrent(remote, urls, limiter=shared, buffer=9) as sizes:
+        assert_type(next(sizes), int)
+    with runpool.sync.RedisLimiter.connect("redis://", name="api", on_outage=shared) as fleet:
+        assert_type(fleet.statistics().active, int)
+        with runpool.sync.stream_settled(blocking_size, urls, limiter=fleet) as results:
+            assert_type(next(results).item, str)
+
+    shared.run(blocking_size, "a", timeout=3)  # type: ignore[call-arg]
 
 
 async def redis() -> None:
