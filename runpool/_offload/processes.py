@@ -19,7 +19,6 @@ from .._base import checks
 from .._base.errors import RunpoolError
 from .._base.raising import note
 from .._run.job import mark_cpu_bound
-from .threads import _NO_CAP
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -49,7 +48,9 @@ def in_process(fn: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
             raise RuntimeError("a worker process tried to start work as it imported the script")
         call = _pickled((fn, args, kwargs), "an argument", "pass plain data")
         try:
-            reply = await anyio.to_process.run_sync(_serve, call, cancellable=True, limiter=_NO_CAP)
+            reply = await anyio.to_process.run_sync(
+                _serve, call, cancellable=True, limiter=anyio.CapacityLimiter(1)
+            )
         except anyio.BrokenWorkerProcess as broken:
             note(broken, _BROKEN)
             raise

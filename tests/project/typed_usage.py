@@ -126,7 +126,8 @@ def threads(executor: Executor) -> None:
     with shared, shared.slot() as job:
         assert_type(job.attempt, int)
     remote = runpool.in_executor(executor, blocking_size)
-    with runpool.sync.stream_concurrent(remote, urls, limiter=shared, buffer=9) as sizes:
+    assert_type(anyio.run(remote, "a"), int)
+    with runpool.sync.stream_concurrent(size, urls, limiter=shared, buffer=9) as sizes:
         assert_type(next(sizes), int)
     with runpool.sync.RedisLimiter.connect("redis://", name="api", on_outage=shared) as fleet:
         assert_type(fleet.statistics().active, int)
