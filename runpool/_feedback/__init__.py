@@ -1,0 +1,1 @@
+"""Arithmetic that learns from how attempts end. It is handed the time, and knows no engine."""

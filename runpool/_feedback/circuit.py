@@ -1,0 +1,91 @@
+"""When a server counts as down, and when to try it again. `Breaker` and `Adaptive` both use this.
+
+A circuit is *closed* while calls may flow. A run of failures *opens* it, and then only one call at
+a time is let through, as a *probe*. Any success closes it again.
+"""
+
+from __future__ import annotations
+
+import math
+
+FIRST_GAP, LONGEST_GAP = 1.0, 10.0  # seconds from one probe to the next
+# The gap is this share of the outage so far, so coming back late costs at most a tenth as much.
+GAP_SHARE = 0.1
+# If no probe has been tried for this long, the server may have been back for as long. Whoever
+# comes next is given the whole of `give_up` again, rather than refused on old news.
+STALE = 60.0
+# A server that names a time refuses all that is in flight, even when it is healthy. So that counts
+# once, and only being refused again after the wait counts again. Three in a row open the circuit.
+_NAMED_TIMES_TO_OPEN = 3
+
+
+class Circuit:
+    __slots__ = (
+        "_before_probe",
+        "_failures",
+        "_give_up",
+        "_named_times",
+        "_opened_at",
+        "_to_open",
+        "failed_at",
+        "gives_up_at",
+        "is_open",
+        "next_probe",
+        "probe",
+        "probes_failed",
+    )
+
+    def __init__(self, failures: int, give_up: float) -> None:
+        self._to_open, self._give_up = failures, give_up
+        self._opened_at = self._before_probe = -math.inf
+        self.succeeded()
+
+    def succeeded(self) -> None:
+        self.is_open = False
+        self.probe: object = None  # the call that is trying the server
+        self.probes_failed = self._failures = self._named_times = 0
+        self.failed_at = -math.inf  # the latest failure, if no success has followed it
+        self.next_probe, self.gives_up_at = -math.inf, math.inf
+
+    @property
+    def allows_at(self) -> float:
+        """When the next call may start."""
+        return self.next_probe if self.probe is None else math.inf
+
+    def has_given_up(self, now: float) -> bool:
+        if self.is_open and now > self.allows_at + STALE:
+            self._opened_at = self.next_probe = now
+            self.gives_up_at = now + self._give_up
+        return now >= self.gives_up_at
+
+    def started(self, call: object, now: float) -> None:
+        """If it is open, `call` is the probe until `ended` or `undo`."""
+        if self.is_open:
+            gap = min(max((now - self._opened_at) * GAP_SHARE, FIRST_GAP), LONGEST_GAP)
+            self.probe, self._before_probe, self.next_probe = call, self.next_probe, now + gap
+
+    def undo(self, call: object) -> None:
+        """`call` never ran after all."""
+        if call is self.probe:
+            self.probe, self.next_probe = None, self._before_probe
+
+    def ended(self, call: object) -> None:
+        """`call` ran, and says nothing about the server: it was cancelled, or is at fault."""
+        if call is self.probe:
+            self.probe = None
+
+    def failed(self, call: object, began: float, now: float, pause: float | None = None) -> None:
+        """`pause` is the time that the server named, if it named one."""
+        if call is self.probe:
+            self.probe = None
+            self.probes_failed += 1
+        if pause is None:
+            self._failures += 1
+        elif began >= self.failed_at:
+            self._named_times += 1
+        self.failed_at = now
+        enough = self._failures >= self._to_open or self._named_times >= _NAMED_TIMES_TO_OPEN
+        if enough and not self.is_open:
+            self.is_open, self._opened_at = True, now
+            self.next_probe = now + max(FIRST_GAP, pause or 0)
+            self.gives_up_at = now + (pause or 0) + self._give_up
