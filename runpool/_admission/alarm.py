@@ -19,7 +19,7 @@ from typing import Protocol, TypeAlias
 
 import anyio
 
-from .._base.line import Entry, Line
+from .._base.line import Entry, Line, is_in_line
 from .._base.loops import Clock, Waker
 from .ticket import Submitter
 
@@ -41,6 +41,8 @@ class Timers:
         return self._line.push(when, next(self._seq), callback)
 
     def cancel(self, timer: Entry) -> None:
+        if not is_in_line(timer):  # it has fired
+            return
         self._line.remove(timer)
         first = self._line.first()
         self.next_at = math.inf if first is None else first[0]

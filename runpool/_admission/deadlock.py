@@ -20,21 +20,22 @@ def can_finish(ticket: Ticket, search: waits.Search) -> bool:
     limits, blocked = scheduler.limits, scheduler.blocked
 
     # It cannot overtake a heavier ticket, so enough must come free for that one too.
-    needed = ticket.weight
+    needed: float = ticket.weight
     if blocked is not None and blocked.place < ticket.place:
         needed = max(needed, blocked.weight)
+    needed = min(needed, max(limits.cap, 1))  # one that is heavier than that goes alone
     holders = ((t.task, t.weight) for t in reversed(scheduler.holders))
     if not search.can_free(scheduler, scheduler.total.used + needed - limits.cap, holders):
         return False
 
     if key_state is not None:
-        cap = limits.per_key if limits.answers_later else key_state.cap
+        cap = limits.cap_of(key_state)
         holders = ((t.task, 1) for t in reversed(key_state.holders))
         if not search.can_free(key_state, len(key_state.holders) + 1 - cap, holders):
             return False
 
     needed = submitter.size(scheduler.order.front(submitter) or ticket)
-    needed = max(needed, submitter.size(ticket))
+    needed = min(max(needed, submitter.size(ticket)), submitter.cap)
     held = submitter.used - sum(map(submitter.size, submitter.reserved))
     own = (t for t in reversed(scheduler.holders) if t.submitter is submitter)
     holders = ((t.task, submitter.size(t)) for t in own)

@@ -8,11 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from .._base.line import Entry, Line
+from .._values.rates import RateList
 from .alarm import Timers
 from .meters import Meters
 from .ticket import Submitter, Ticket
 
 if TYPE_CHECKING:
+    from .feedback import Feedback
     from .order import Lane
 
 
@@ -24,6 +26,7 @@ class KeyState:
         "closed_from",
         "counted_as_limited",
         "expiry",
+        "feedback",
         "holders",
         "key",
         "lanes",
@@ -31,15 +34,25 @@ class KeyState:
         "next_lanes",
         "paused_until",
         "rate_limited",
+        "rates",
         "stopped_lines",
+        "succeeded",
         "timer",
         "users",
     )
 
-    def __init__(self, key: Hashable, cap: float, meters: Meters | None) -> None:
-        self.key, self.cap, self.meters = key, cap, meters
+    def __init__(self, key: Hashable, rates: RateList, meters: Meters | None) -> None:
+        self.key = key
+
+        # `Limits`'s
+        self.rates, self.meters = rates, meters  # no meters if the rates are applied elsewhere
         self.paused_until = -math.inf
-        self.holders: dict[Ticket, None] = {}  # GRANTED or RUNNING. The scheduler's.
+
+        # The scheduler's
+        self.cap = math.inf
+        self.feedback: Feedback | None = None
+        self.holders: dict[Ticket, None] = {}  # GRANTED or RUNNING
+        self.succeeded = 0
 
         # `Keys`'s
         self.users = 0  # tickets that have not ended
@@ -57,9 +70,12 @@ class KeyState:
         """When the key lets `ticket` through: `now` or earlier, later, or inf if time won't do."""
         if len(self.holders) >= self.cap:
             return math.inf
+        opens = self.paused_until
+        if self.feedback is not None:
+            opens = max(opens, self.feedback.opens_at())
         if self.meters is None:
-            return self.paused_until
-        return max(self.meters.ask(ticket.cost, now, ticket.since), self.paused_until)
+            return opens
+        return max(self.meters.ask(ticket.cost, now, ticket.since), opens)
 
     def rate_holds_back(self, ticket: Ticket, now: float) -> bool:
         if self.meters is None or len(self.holders) >= self.cap:
@@ -77,6 +93,7 @@ class Keys:
         self._most = 0
 
     def join(self, key: Hashable) -> KeyState:
+        """If the key is new this may call the user's functions, before anything has changed."""
         state = self.states.get(key)
         if state is None:
             state = self.states[key] = self._open_key(key)
@@ -91,6 +108,8 @@ class Keys:
         state.users -= 1
         if not state.users:
             idle_at = max(state.paused_until, state.meters.idle_at() if state.meters else now)
+            if state.feedback is not None:
+                idle_at = max(idle_at, state.feedback.idle_at())
             if idle_at <= now:
                 self._forget(state)
             elif idle_at < math.inf:

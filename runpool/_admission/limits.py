@@ -5,8 +5,7 @@ that it needs in one step, so no ticket ever holds one limit while it waits for 
 
 A new limit on the whole limiter goes in `LocalLimits.take` and `release`, and one on each key in
 `open_key` and `KeyState`. While it applies, `cap_only` must be false, which turns off the short
-cuts that go past both. It then sees every attempt, timed, in `Scheduler.finish`, before the slot is
-given on. To move the cap it goes through `Scheduler.change_limits`, so that maps and queues follow.
+cuts that go past both. One that depends on how attempts end goes in `feedback`.
 """
 
 from __future__ import annotations
@@ -17,6 +16,9 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Final, Literal, TypeAlias
 
 from .._base.loops import Loop
+from .._values.by_key import KeyRules
+from .._values.options import JobOptions
+from .._values.pushback import Adaptive
 from .._values.rates import RateList, check_cost, check_fit
 from .alarm import Borrow
 from .keys import KeyState
@@ -33,39 +35,67 @@ KEY_BUSY: Final = "key busy"  # a later answer only: it is still asking, and wai
 Answer: TypeAlias = Literal["grant", "no slot", "asked", "key busy"] | float | Exception
 
 
+_NO_RULES = KeyRules()
+
+
 class Limits(ABC):
     """The scheduler calls these in the middle of a change, so none of them may call it back."""
 
-    def __init__(self, rates: RateList, per_key: float, key_rates: RateList) -> None:
+    def __init__(self, rates: RateList, key_rules: KeyRules) -> None:
         self.revocable = False  # whether a running job can lose its slot
         self.answers_later = False  # whether `take` says ASKED
         self.borrow: Borrow | None = None  # waits for a token, if others use the same slots
-        self.per_key = per_key
-        self.describe_rates(rates, key_rates)
+        self.adaptive: Adaptive | None = None  # if that is what sets the cap
+        self.describe(rates, key_rules)
         self.paused_until = -math.inf
         self.full = False  # if true, `take` would say NO_SLOT to any ticket
         # If true, nothing applies but the cap, and that is not exceeded. One ticket's slots may
         # then pass to another of the same weight, without a word to `release` and `take`.
         self.cap_only = False
 
-    def describe_rates(self, rates: RateList, key_rates: RateList) -> None:
-        self.rates, self.key_rates = rates, key_rates
-        self.counts_units = any(rate.unit is not None for rate in rates + key_rates)
+    def describe(self, rates: RateList, key_rules: KeyRules) -> None:
+        self.rates, self.key_rules = rates, key_rules
+        self.counts_units = any(rate.unit is not None for rate in rates + key_rules.rates)
+        self.has_rates = bool(rates or key_rules.rates or key_rules.rates_vary)
 
     @property
     @abstractmethod
     def cap(self) -> float: ...
 
+    @property
+    def most(self) -> float:
+        """What stands for `cap` where a fixed figure is needed."""
+        return self.cap if self.adaptive is None else self.adaptive.max
+
+    def set_cap(self, cap: float, adaptive: Adaptive | None = None) -> None:
+        raise NotImplementedError  # only a cap that is kept here can be set by the scheduler
+
+    def cap_of(self, key_state: KeyState) -> float:
+        """The key's cap, wherever that is applied."""
+        return key_state.cap
+
+    def require_key(self, options: JobOptions) -> None:
+        if self.key_rules.limits_keys and not options.gives_key:
+            raise ValueError(
+                "the limiter has per-key limits, but no key was given: pass key=..., or key=None "
+                "to be exempt from them. For a block, use limit.slot(key=...)"
+            )
+
+    def check_units(self, cost: Mapping[str, float]) -> None:
+        if not self.key_rules.rates_vary:  # else some other key's rates may count any unit
+            check_cost(cost, (), self.rates + self.key_rules.rates)
+
     def check(self, ticket: Ticket) -> None:
         """Raise if a new ticket could never be granted."""
         if ticket.cost:
-            check_cost(ticket.cost, (), self.rates + self.key_rates)
-        if (ticket.weight > 1 or self.counts_units) and (error := self.unfit(ticket)) is not None:
+            self.check_units(ticket.cost)
+        has_more_to_fit = ticket.weight > 1 or self.counts_units or self.key_rules.rates_vary
+        if has_more_to_fit and (error := self.unfit(ticket)) is not None:
             raise error
 
     def unfit(self, ticket: Ticket) -> ValueError | None:
         """Why the ticket is too heavy or too costly ever to be granted, if it is."""
-        cap = min(self.cap, ticket.submitter.cap) if ticket.submitter.weighted else self.cap
+        cap = min(self.most, ticket.submitter.most) if ticket.submitter.weighted else self.most
         if ticket.weight > 1 and self.borrow is not None:
             return ValueError(
                 f"weight must be 1 on an adopted CapacityLimiter, got {ticket.weight}: "
@@ -77,9 +107,8 @@ class Limits(ABC):
                 "lower the weight or raise the concurrency"
             )
         try:
-            check_fit(
-                ticket.cost or {}, self.rates + (() if ticket.key is None else self.key_rates)
-            )
+            keyed = () if ticket.key_state is None else ticket.key_state.rates
+            check_fit(ticket.cost or {}, self.rates + keyed)
         except ValueError as error:
             return error
         return None
@@ -89,8 +118,12 @@ class Limits(ABC):
         """Get ready to serve this event loop, or raise RuntimeError."""
 
     @abstractmethod
-    def open_key(self, key: Hashable) -> KeyState:
-        """Give a key that has come into use the limits that this process applies to it."""
+    def open_key(self, key: Hashable) -> tuple[KeyState, float | Adaptive]:
+        """A key has come into use. Give its state, and the cap that this process is to apply."""
+
+    def set_key_rates(self, key_state: KeyState, rates: RateList, now: float) -> None:
+        """New rules give a key in use these rates."""
+        key_state.rates = rates
 
     @abstractmethod
     def take(self, ticket: Ticket, now: float) -> Answer:
@@ -114,7 +147,7 @@ class Limits(ABC):
     def pause(self, seconds: float, key_state: KeyState | None, now: float) -> None: ...
 
     @abstractmethod
-    def resume(self) -> None: ...
+    def resume(self, key_state: KeyState | None = None) -> None: ...
 
     @abstractmethod
     def rate_opens_at(self, cost: Mapping[str, float] | None, now: float) -> float:
@@ -139,10 +172,9 @@ class LocalLimits(Limits):
         self,
         slots: Slots | None = None,
         rates: RateList = (),
-        per_key: float = math.inf,
-        key_rates: RateList = (),
+        key_rules: KeyRules = _NO_RULES,
     ) -> None:
-        super().__init__(rates, per_key, key_rates)
+        super().__init__(rates, key_rules)
         self._slots = slots
         self._meters = Meters(rates) if rates else None
         self._former_meters = Meters(())  # so that a rate which is removed and set again remembers
@@ -166,8 +198,9 @@ class LocalLimits(Limits):
         if self._slots is not None:
             self._slots.move_to(loop)
 
-    def open_key(self, key: Hashable) -> KeyState:
-        return KeyState(key, self.per_key, Meters(self.key_rates) if self.key_rates else None)
+    def open_key(self, key: Hashable) -> tuple[KeyState, float | Adaptive]:
+        cap, rates = self.key_rules.of(key)
+        return KeyState(key, rates, Meters(rates) if rates else None), cap
 
     def take(self, ticket: Ticket, now: float) -> Answer:
         if self.paused_until > now:
@@ -229,8 +262,9 @@ class LocalLimits(Limits):
         paused.paused_until = max(paused.paused_until, now + seconds)
         self._take_stock()
 
-    def resume(self) -> None:
-        self.paused_until = -math.inf
+    def resume(self, key_state: KeyState | None = None) -> None:
+        paused = self if key_state is None else key_state
+        paused.paused_until = -math.inf
         self._take_stock()
 
     def rate_opens_at(self, cost: Mapping[str, float] | None, now: float) -> float:
@@ -248,8 +282,9 @@ class LocalLimits(Limits):
 
     # Live changes, each made through `Scheduler.change_limits`
 
-    def set_cap(self, cap: float) -> None:
+    def set_cap(self, cap: float, adaptive: Adaptive | None = None) -> None:
         assert self._slots is not None
+        self.adaptive = adaptive
         self._slots.resize(cap)
         self._take_stock()
 
@@ -258,8 +293,14 @@ class LocalLimits(Limits):
         meters = Meters(rates)
         meters.inherit(self._former_meters, list(_charges(running, now)), now)
         self._meters, self._spent_until = meters if rates else None, -math.inf
-        self.describe_rates(rates, self.key_rates)
+        self.describe(rates, self.key_rules)
         self._take_stock()
+
+    def set_key_rates(self, key_state: KeyState, rates: RateList, now: float) -> None:
+        if rates != key_state.rates:
+            meters, running = Meters(rates), list(_charges(key_state.holders, now))
+            meters.inherit(key_state.meters or Meters(()), running, now)
+            key_state.rates, key_state.meters = rates, meters if rates else None
 
     def refill(self, bucket: int, amount: float, now: float) -> None:
         assert self._meters is not None

@@ -107,7 +107,7 @@ class Order:
     def offer(self, submitter: Submitter) -> None:
         """Give `submitter` its turn, after a change that may have made room in it."""
         entry = submitter.line.first()
-        if entry is None or submitter.used >= submitter.cap or submitter.paused:
+        if entry is None or submitter.used >= submitter.cap or submitter.halted:
             self._pass_over(submitter)
             return
         if submitter.turn is not None:
@@ -133,7 +133,7 @@ class Order:
         """Whether `first` would surely give this ticket, once in its submitter's empty line."""
         submitter, key_state = ticket.submitter, ticket.key_state
         size = ticket.weight if submitter.weighted else 1
-        if self.turns.size or submitter.paused or submitter.used + size > submitter.cap:
+        if self.turns.size or submitter.halted or submitter.used + size > submitter.cap:
             return False
         return key_state is None or (not key_state.lanes and key_state.opens_at(ticket, now) <= now)
 
@@ -143,7 +143,7 @@ class Order:
         while (turn := turns.first()) is not None:
             submitter: Submitter = turn[2]
             entry = submitter.line.first()
-            if entry is None or submitter.used >= submitter.cap or submitter.paused:
+            if entry is None or submitter.used >= submitter.cap or submitter.halted:
                 self._pass_over(submitter)
             elif turns.size > 1 and (entry[1] != turn[1] or entry[0] != turn[0]):
                 self.offer(submitter)
@@ -152,7 +152,8 @@ class Order:
                 key_state = ticket.key_state
                 if key_state is not None and not self._key_admits(ticket, key_state, now):
                     self._move_to_lane(ticket, key_state)
-                elif submitter.weighted and submitter.used + ticket.weight > submitter.cap:
+                elif submitter.weighted and 0 < submitter.used > submitter.cap - ticket.weight:
+                    # One that is heavier than an `Adaptive`'s whole limit goes when it is alone.
                     self.too_heavy = ticket  # lighter ones behind it must not overtake
                     if key_state is not None:  # unless its key gets busy
                         key_state.stopped_lines[submitter] = None

@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._base import checks
 from .._values.events import Event, Statistics, logger, new_event
+from .feedback import Feedback
+from .keys import KeyState
 from .order import Order
 from .ticket import Counts, Submitter, Ticket
 
@@ -132,10 +135,42 @@ class Reporter:
                     event = event or _event(ticket, kind, now, error)
                     self._notify((audience.emit, event))
 
+    def tell(self, event: Event, *counts: Counts) -> None:
+        """Report what is not about one job: to those who listen to `counts`, or else to all."""
+        for audience in [each.audience for each in counts] or self.listening:
+            if audience is not None:
+                self.touched[audience] = None
+                self._notify((audience.emit, event))
+
+    def tell_limit(self, feedback: Feedback) -> None:
+        if self.listening:
+            self._tell_about(feedback, "limit_changed", limit=feedback.limit)
+
+    def tell_circuit(self, feedback: Feedback) -> None:
+        """Say so if it has opened or closed.
+
+        An `Adaptive`'s opens for a moment whenever it overshoots by much, so that is no news until
+        a probe has failed.
+        """
+        circuit, scope, error = feedback.circuit, feedback.scope, feedback.last_error
+        is_news = feedback.breaker is not None or circuit.probes_failed > 0
+        if (is_open := circuit.is_open and is_news) == feedback.announced:
+            return
+        feedback.announced = is_open
+        self._tell_about(feedback, "breaker_opened" if is_open else "breaker_closed", error=error)
+        where = f" for the key {checks.show(scope.key)}" if isinstance(scope, KeyState) else ""
+        line = f"opened{where}, on {type(error).__name__}" if is_open else f"closed{where}"
+        self._notify((partial(logger.warning, "the breaker has %s"), line))
+
+    def _tell_about(self, feedback: Feedback, kind: Any, **fields: Any) -> None:
+        scope = feedback.scope
+        event = Event(kind, key=scope.key if isinstance(scope, KeyState) else None, **fields)
+        self.tell(event, *[scope] if isinstance(scope, Submitter) else [])
+
     def has_levels_to_follow(self) -> bool:
         """Whether a listener's levels can change other than by an event that is reported."""
         limits = self._scheduler.limits
-        metered = limits.rates or limits.key_rates or self._cost_groups
+        metered = limits.has_rates or self._cost_groups
         return bool(self.listening and (metered or self._with_predicates))
 
     def refresh(self, now: float) -> float:
@@ -143,7 +178,7 @@ class Reporter:
         limits, next_change = self._scheduler.limits, math.inf
         if (audience := self._scheduler.total.audience) is not None:
             self.touched[audience] = None
-        if limits.rates or limits.key_rates or self._cost_groups:
+        if limits.has_rates or self._cost_groups:
             for audience in self.touched:
                 self._regroup(audience)
             for group in self._cost_groups.values():
@@ -227,6 +262,7 @@ class Reporter:
             paused,
             limited,
             saturated=counts.pending > 0 and (full or limited),
+            rejected=counts.rejected,
         )
 
     def _next_cost(self, counts: Counts) -> Mapping[str, float] | None:
@@ -246,4 +282,4 @@ def _event(ticket: Ticket, kind: Any, now: float, error: BaseException | None) -
     if ticket.started is not None:
         waited = ticket.started - ticket.since
         ran = None if kind == "started" else now - ticket.started
-    return new_event(kind, ticket.view(ticket.index), waited, ran, error)
+    return new_event(kind, ticket.view(ticket.index), waited, ran, error, ticket.key)

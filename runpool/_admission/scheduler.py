@@ -18,18 +18,24 @@ import os
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
-from itertools import count, islice
+from itertools import chain, count, islice
 from threading import Lock
 from typing import Any
 
 import anyio
 
-from .._base.errors import JobCancelled
+from .._base.errors import JobCancelled, Rejected
+from .._base.line import Entry
 from .._base.loops import NO_LOOP, Clock, Loop, Task, current_loop
-from .._values.rates import check_cost
+from .._feedback.tuner import Tuner
+from .._values.by_key import KeyRules
+from .._values.events import Event
+from .._values.pushback import Adaptive, Breaker
 from . import deadlock
 from .alarm import Alarm, ClockWatcher, Timers
-from .keys import Keys
+from .feedback import Feedback
+from .keys import Keys, KeyState
+from .learning import Learner, Moves
 from .limits import ASKED, GRANT, KEY_BUSY, NO_SLOT, Answer, Limits
 from .order import Order, pending
 from .reporting import Reporter
@@ -41,7 +47,8 @@ from .ticket import (
     FAILED,
     GRANTED,
     NEW,
-    REFUSED,
+    PENDING,
+    REJECTED,
     RUNNING,
     SUCCEEDED,
     WAITING,
@@ -70,7 +77,9 @@ if sys.platform != "win32":
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, *, private: bool = False) -> None:
+    def __init__(
+        self, limits: Limits, breaker: Breaker | None = None, *, private: bool = False
+    ) -> None:
         self.limits = limits
         self.private = private  # whether it belongs to one map or queue that was given no limiter
         self.total = Counts()
@@ -79,7 +88,7 @@ class Scheduler:
         self.blocked: Ticket | None = None  # the first in line, if some slots are free but too few
         self.clock = Clock()
         self.loop: Loop = self.clock.loop
-        self.keys = Keys(limits.open_key)
+        self.keys = Keys(self._open_key)
         self._timers = Timers()
         self.order = Order(self._timers)
         self._notices: deque[tuple[Callable[[Any], object], Any]] = deque()
@@ -93,6 +102,9 @@ class Scheduler:
         self._followed_cap = limits.cap  # what submitters were last told
         self._heaviest = 1  # the largest weight since the limiter was last idle
         self._last_suspect = -1  # the `seq` of the latest ticket to be checked for a deadlock
+        self.learner: Learner | None = None  # until some scope has a `Breaker` or an `Adaptive`
+        if breaker is not None:
+            self._start_learning(breaker).feedback_of(self.total)
 
     # Which event loop it serves
 
@@ -129,12 +141,16 @@ class Scheduler:
         self.submitters[submitter] = None
         if submitter.follows_limiter:
             self._follow_cap([submitter])
+        elif isinstance(submitter.first_cap, Adaptive):
+            self._choose_cap(submitter, submitter.first_cap, self.clock.now())
         self._commit(self.clock.now())
 
     def detach(self, submitter: Submitter) -> None:
         """Forget a submitter that has no tickets left."""
         self.submitters.pop(submitter, None)
         self._end_pause(submitter)
+        if self.learner is not None and submitter.feedback is not None:
+            self.learner.stop_looking(submitter.feedback)
         self.reporter.forget(submitter)
         self._commit(self.clock.now())
 
@@ -145,14 +161,18 @@ class Scheduler:
         submitter, limits, now = ticket.submitter, self.limits, self.clock.now()
         if ticket.key is not None or ticket.weight > 1 or ticket.cost or limits.counts_units:
             try:
+                if ticket.key is not None:
+                    ticket.key_state = self.keys.join(ticket.key)
                 limits.check(ticket)
             except Exception as error:
                 self.reject(ticket, error)
                 return
             if ticket.weight > self._heaviest:
                 self._heaviest = ticket.weight
-            if ticket.key is not None:
-                ticket.key_state = self.keys.join(ticket.key)
+        if self.learner is not None and (refusal := self.learner.refusal(ticket, now)) is not None:
+            self._withdraw(ticket, refusal, now)
+            self._commit(now)
+            return
         ticket.since, ticket.seq = now, -next(self._seq) - 1 if front else next(self._seq)
         ticket.state = WAITING
         self.total.pending += 1
@@ -163,9 +183,12 @@ class Scheduler:
             not (submitter.line.size or limits.full or limits.answers_later)
             and self._timers.next_at > now
             and self.order.would_be_first(ticket, now)
+            and (self.total.feedback is None or self.total.feedback.opens_at() <= now)
             and limits.take(ticket, now) is GRANT
         ):
             self._grant(ticket)
+            if self.learner is not None:
+                self.learner.let_in(ticket, now)
         else:
             self.order.add(ticket)
             if submitter.asking:
@@ -231,6 +254,7 @@ class Scheduler:
         then: Callable[[Any], object] | None = None,
         pause: float | None = None,
         delay: float = 0,
+        keeps_place: bool = False,
     ) -> None:
         """End an attempt. All end here, but for the successes that `reuse` counts.
 
@@ -239,16 +263,22 @@ class Scheduler:
             then: Called with the ticket after its own notices, but before anyone is told that the
                 limiter is empty or idle: a map uses it to submit its next item.
             pause: Seconds to pause the ticket's key for, or everything if it has none.
+            keeps_place: Whether the next attempt goes back to this one's place in line.
         """
         now = self.clock.now()
         if pause is not None:
             self._pause(pause, ticket.key, now)
+        learner = self.learner
+        feedbacks = () if learner is None else learner.ended(ticket, state, now)
         if not (ticket.submitter.pending and self._hand_over_slot(ticket)):
             self._release(ticket, now)
         if state == BACKING_OFF:
-            self._back_off(ticket, error, now, now + delay)
+            self._back_off(ticket, error, now, now + delay, keeps_place)
         else:
             self._end(ticket, state, error, now)
+        if learner is not None:
+            for feedback in feedbacks:
+                learner.heed(feedback, now)
         if then is not None:
             self._notices.append((then, ticket))
         self._commit(now)
@@ -259,6 +289,28 @@ class Scheduler:
         for ticket, error in tickets.items():
             self._withdraw(ticket, error, now)
         self._commit(now)
+
+    def withdraw_at(self, when: float, ticket: Ticket, error: Callable[[], Exception]) -> Entry:
+        """Set a timer that withdraws the ticket if it is pending. `cancel_timer` must follow."""
+
+        def time_is_up() -> None:
+            if ticket.state in PENDING:
+                self._withdraw(ticket, error(), self.clock.now())
+
+        timer = self._timers.at(when, time_is_up)
+        self._commit(self.clock.now())
+        return timer
+
+    def cancel_timer(self, timer: Entry) -> None:
+        self._timers.cancel(timer)
+
+    def turn_away(self, submitter: Submitter, error: Rejected, jobs: int = 1) -> None:
+        """Count jobs that were refused before they had tickets."""
+        self.total.rejected += jobs
+        submitter.rejected += jobs
+        for _ in range(jobs if self.reporter.listening else 0):
+            self.reporter.tell(Event("rejected", error=error), submitter, self.total)
+        self._commit(self.clock.now())
 
     def withdraw_all(self, submitter: Submitter, reason: str) -> None:
         granted = [each for each in self._unstarted if each.submitter is submitter]
@@ -281,7 +333,7 @@ class Scheduler:
     def correct_cost(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
         if ticket.state != RUNNING:
             raise RuntimeError("correct_cost() must be called while its job runs")
-        check_cost(amounts, (), self.limits.rates + self.limits.key_rates)
+        self.limits.check_units(amounts)
         self.limits.correct(ticket, amounts, now := self.clock.now())
         if ticket.key_state is not None:
             self.order.reopen(ticket.key_state)
@@ -296,6 +348,8 @@ class Scheduler:
         total = self.total
         if total.pending or total.starting or self.reporter.listening or ticket.charge:
             return False
+        if self.learner is not None and not self.learner.may_reuse(ticket):
+            return False
         return self.limits.cap_only and ticket.submitter.used <= ticket.submitter.cap
 
     def reuse(self, ticket: Ticket, index: int) -> None:
@@ -303,7 +357,13 @@ class Scheduler:
         self.total.succeeded += 1
         ticket.submitter.succeeded += 1
         ticket.index, ticket.attempt = index, 1
-        ticket.started = None  # reading the clock would be a large part of the cost
+        if self.learner is None:
+            ticket.started = None  # reading the clock would be a large part of the cost
+            return
+        changed = self.learner.reuse(ticket, now := self.clock.now())
+        ticket.started = now
+        if changed:
+            self._commit(now)
 
     # The steps that those are made of
 
@@ -342,6 +402,7 @@ class Scheduler:
             and not self.keys.states
             and submitter.used <= submitter.cap
             and not submitter.paused
+            and self.learner is None
         ):
             return False
         del self.holders[ticket]
@@ -353,6 +414,8 @@ class Scheduler:
         submitter, total = ticket.submitter, self.total
         self.limits.release(ticket, now)
         if ticket.state == GRANTED:
+            if self.learner is not None:
+                self.learner.take_back(ticket, now)
             del self._unstarted[ticket]
             total.starting -= 1
             submitter.starting -= 1
@@ -369,13 +432,15 @@ class Scheduler:
                 self.order.reopen(key_state)
 
     def _back_off(
-        self, ticket: Ticket, error: BaseException | None, now: float, until: float
+        self, ticket: Ticket, error: BaseException | None, now: float, until: float, in_place: bool
     ) -> None:
         def arrive() -> None:
-            del submitter.backing_off[ticket]
-            ticket.seq, ticket.since = next(self._seq), until
+            self._stop_backing_off(ticket)
+            if not in_place and bench is None:
+                ticket.seq = next(self._seq)
             self._rejoin_line(ticket)
 
+        bench = None if self.learner is None else self.learner.open_circuit(ticket)
         submitter = ticket.submitter
         if self.reporter.listening:
             self.reporter.report(ticket, "retrying", now, error)
@@ -383,13 +448,22 @@ class Scheduler:
         ticket.attempt += 1
         self.total.pending += 1
         submitter.pending += 1
-        submitter.backing_off[ticket] = self._timers.at(until, arrive)
+        ticket.since = until if bench is None else now
+        submitter.backing_off[ticket] = self._timers.at(until if bench is None else NEVER, arrive)
+        if bench is not None:
+            submitter.benched[ticket], bench.benched[ticket] = bench, arrive
         submitter.on_changed(ticket)
+
+    def _stop_backing_off(self, ticket: Ticket) -> None:
+        self._timers.cancel(ticket.submitter.backing_off.pop(ticket))
+        if (bench := ticket.submitter.benched.pop(ticket, None)) is not None:
+            del bench.benched[ticket]
 
     def _end(self, ticket: Ticket, state: str, error: BaseException | None, now: float) -> None:
         submitter, total = ticket.submitter, self.total
         ticket.state, ticket.error, ticket.task = state, error, None
         if ticket.key_state is not None:
+            ticket.key_state.succeeded += state == SUCCEEDED
             self.keys.leave(ticket.key_state, now)
             ticket.key_state = None
         if state == SUCCEEDED:
@@ -402,9 +476,10 @@ class Scheduler:
             total.cancelled += 1
             submitter.cancelled += 1
         else:
-            return
+            total.rejected += 1
+            submitter.rejected += 1
         if self.reporter.listening:
-            self.reporter.report(ticket, state, now, error if state == FAILED else None)
+            self.reporter.report(ticket, state, now, None if state == CANCELLED else error)
         if submitter.on_ended is not None:
             self._notices.append((submitter.on_ended, ticket))
 
@@ -417,8 +492,8 @@ class Scheduler:
             ticket.submitter.pending -= 1
             if ticket.key_state is not None:
                 self.order.reopen(ticket.key_state)
-        if isinstance(error, anyio.WouldBlock) and not ticket.may_wait:
-            self._end(ticket, REFUSED, error, now)
+        if isinstance(error, Rejected | anyio.WouldBlock):
+            self._end(ticket, REJECTED, error, now)
         else:
             if not ticket.may_wait:
                 self.reporter.report(ticket, "queued", now)
@@ -433,8 +508,10 @@ class Scheduler:
         elif ticket.state == ASKING:
             self._stop_asking(ticket)
             self.limits.release(ticket, now)
+            if self.learner is not None:
+                self.learner.take_back(ticket, now)
         else:
-            self._timers.cancel(ticket.submitter.backing_off.pop(ticket))
+            self._stop_backing_off(ticket)
 
     def _rejoin_line(self, ticket: Ticket) -> None:
         ticket.state = WAITING
@@ -488,6 +565,9 @@ class Scheduler:
             self._follow_cap(self.submitters)
         wake_at, self.blocked = NEVER, None
         while order.turns.size and not limits.full and (ticket := order.first(now)) is not None:
+            if self.total.feedback is not None and (opens := self.total.feedback.opens_at()) > now:
+                wake_at = opens
+                break
             answer = limits.take(ticket, now)
             if answer is GRANT:
                 order.remove(ticket)
@@ -500,9 +580,12 @@ class Scheduler:
                 self._start_asking(ticket)
             elif isinstance(answer, Exception):
                 self._withdraw(ticket, answer, now)
+                continue
             else:
                 wake_at = float(answer)
                 break
+            if self.learner is not None:
+                self.learner.let_in(ticket, now)
         if self.blocked is not None or order.too_heavy is not None:
             self._suspect_deadlock()
         if order.keys_to_count:
@@ -522,7 +605,7 @@ class Scheduler:
 
     def _tidy_up(self, now: float) -> None:
         self.limits.return_spares()
-        metered = self.limits.rates and self.loop is not NO_LOOP
+        metered = (self.limits.rates or self.learner) and self.loop is not NO_LOOP
         if metered or self.keys.states or self.limits.paused_until > now:
             self.clock.carry_over(now)
         if not self.total.active and not self.total.pending:
@@ -595,7 +678,7 @@ class Scheduler:
         submitter = ticket.submitter
         self._unreserve(ticket)
         # If it gave up its room to wait for its key, it has first claim to that room.
-        while submitter.used + submitter.size(ticket) > submitter.cap:
+        while 0 < submitter.used > submitter.cap - submitter.size(ticket):
             if not self._recall_last_behind(ticket, now):
                 self._recall([ticket], now)
                 return
@@ -632,9 +715,14 @@ class Scheduler:
         if key_state is not None:
             self.keys.leave(key_state, now)
 
-    def resume(self) -> None:
-        self.limits.resume()
-        self._commit(self.clock.now())
+    def resume(self, key: Hashable = None) -> None:
+        now = self.clock.now()
+        key_state = None if key is None else self.keys.join(key)
+        self.limits.resume(key_state)
+        if key_state is not None:
+            self.order.reopen(key_state)
+            self.keys.leave(key_state, now)
+        self._commit(now)
 
     def change_limits(self, change: Callable[[float], None], *, afresh: bool = False) -> None:
         """Call `change` with the time, and bring the tickets into line with the new limits.
@@ -647,20 +735,87 @@ class Scheduler:
             for audience in self.reporter.listening:
                 audience.touch()
         change(now)
+        cap = self.limits.cap
+        self._limits_changed(now)
+        tightest = DEFAULT_CAP if cap == math.inf else cap  # which is what followers then have
+        if afresh or self._heaviest > tightest:
+            self._withdraw_unfit(self.submitters, now)
+        self._commit(now)
+
+    def _limits_changed(self, now: float) -> None:
         self._needs_upkeep = True
         cap, before = self.limits.cap, self._followed_cap
         if cap != before:
             self._follow_cap(self.submitters)
             self._recall_excess(self.total, cap, now)
-        tightest = DEFAULT_CAP if cap == math.inf else cap  # which is what followers then have
-        self._enforce(self.submitters, now, afresh or self._heaviest > tightest, cap < before)
+        if cap < before:
+            self._notices.append((deadlock.review_holders, self))
 
-    def set_submitter_cap(self, submitter: Submitter, cap: float) -> None:
-        lowered = cap < submitter.cap
-        submitter.cap, submitter.follows_limiter = cap, False
-        if submitter in self.submitters:
-            self._apply_cap(submitter, now := self.clock.now())
-            self._enforce([submitter], now, self._heaviest > cap, lowered)
+    def set_cap(self, scope: Counts, cap: float | Adaptive) -> None:
+        """Set the cap of the whole limiter, which is `total`, or of one submitter."""
+        if isinstance(scope, Submitter) and scope not in self.submitters:
+            # It has no tickets, and may have been made in another thread: touch nothing else.
+            scope.first_cap, scope.follows_limiter = cap, False
+            scope.cap = Tuner(cap.min, cap.max).limit if isinstance(cap, Adaptive) else cap
+            return
+        self._choose_cap(scope, cap, now := self.clock.now())
+        submitters = [each for each in self.submitters if scope in (each, self.total)]
+        for submitter in submitters if isinstance(cap, Adaptive) else ():
+            submitter.on_changed(None)  # its `most` is new, even if its cap is not
+        if self._heaviest > 1:
+            self._withdraw_unfit(submitters, now)
+        self._commit(now)
+
+    def set_key_rules(self, rules: KeyRules) -> None:
+        """If one of the user's functions raises for a key in use, nothing is changed."""
+
+        def change(now: float) -> None:
+            self.limits.describe(self.limits.rates, rules)
+            for key, (cap, rates) in found.items():
+                key_state = self.keys.join(key)
+                self.limits.set_key_rates(key_state, rates, now)
+                self._choose_cap(key_state, cap, now)
+                self.keys.leave(key_state, now)
+
+        self.keys.expiry.fire(self.clock.now())
+        found = {key: rules.of(key) for key in list(self.keys.states)}
+        self.change_limits(change, afresh=True)
+
+    def _open_key(self, key: Hashable) -> KeyState:
+        key_state, cap = self.limits.open_key(key)
+        if isinstance(cap, Adaptive):
+            self._choose_cap(key_state, cap, self.clock.now())
+        else:
+            key_state.cap = cap
+        return key_state
+
+    def _choose_cap(self, scope: Counts | KeyState, cap: float | Adaptive, now: float) -> None:
+        if isinstance(cap, Adaptive):
+            (self.learner or self._start_learning(None)).feedback_of(scope).adapt(cap)
+        elif scope.feedback is not None:
+            scope.feedback.adapt(None)
+        if (feedback := scope.feedback) is not None and feedback.tuner is not None:
+            cap = feedback.limit = feedback.tuner.limit
+        self._move_cap(scope, cap, now)  # type: ignore[arg-type]
+        if feedback is not None and self.learner is not None:
+            self.learner.heed(feedback, now)
+
+    def _move_cap(self, scope: Counts | KeyState, cap: float, now: float) -> None:
+        if scope is self.total:
+            self.limits.set_cap(cap, None if scope.feedback is None else scope.feedback.adaptive)
+            self._limits_changed(now)
+            return
+        assert isinstance(scope, Submitter | KeyState)
+        if cap < scope.cap and self.loop.waits:
+            self._notices.append((deadlock.review_holders, self))
+        scope.cap = cap
+        if isinstance(scope, KeyState):
+            if len(scope.holders) > cap:
+                self._recall(scope.holders, now)
+            self.order.reopen(scope)
+        else:
+            scope.follows_limiter = False
+            self._apply_cap(scope, now)
 
     def set_ceiling(self, submitter: Submitter, ceiling: float | None) -> None:
         submitter.ceiling = ceiling
@@ -689,17 +844,11 @@ class Scheduler:
             latest = (t for t in reversed(self._unstarted) if counts in (self.total, t.submitter))
             self._recall(islice(latest, int(counts.used - cap) + _EXTRA_RECALLS), now)
 
-    def _enforce(
-        self, submitters: Iterable[Submitter], now: float, check_fit: bool, lowered: bool
-    ) -> None:
-        """Commit a change of limits, failing the tickets and the waits that it has doomed."""
-        for submitter in submitters if check_fit else ():
+    def _withdraw_unfit(self, submitters: Iterable[Submitter], now: float) -> None:
+        for submitter in submitters:
             for ticket in pending(submitter):
                 if (error := self.limits.unfit(ticket)) is not None:
                     self._withdraw(ticket, error, now)
-        if lowered:
-            self._notices.append((deadlock.review_holders, self))
-        self._commit(now)
 
     def pause_submitter(self, submitter: Submitter, seconds: float) -> None:
         """Pause one queue. Of overlapping pauses, the one that ends last counts."""
@@ -713,7 +862,7 @@ class Scheduler:
             self._end_pause(submitter)
             if seconds < math.inf:
                 submitter.pause_timer = self._timers.at(now + seconds, time_is_up)
-        submitter.paused = True
+        submitter.paused = submitter.halted = True
         granted = [each for each in self._unstarted if each.submitter is submitter]
         self._recall([*granted, *submitter.asking], now)
         self._commit(now)
@@ -726,9 +875,14 @@ class Scheduler:
         if submitter.pause_timer is not None:
             self._timers.cancel(submitter.pause_timer)
         submitter.paused, submitter.pause_timer = False, None
-        self.order.offer(submitter)
+        self._update_halted(submitter, self.clock.now())
         if submitter.audience is not None:
             submitter.audience.touch()
+
+    def _update_halted(self, submitter: Submitter, now: float) -> None:
+        feedback = submitter.feedback
+        submitter.halted = submitter.paused or (feedback is not None and feedback.opens_at() > now)
+        self.order.offer(submitter)
 
     def clear(self) -> int:
         """Cancel every pending ticket, and return how many there were."""
@@ -738,3 +892,21 @@ class Scheduler:
         tickets = [each for submitter in self.submitters for each in pending(submitter)]
         self.withdraw({each: JobCancelled("the limiter's queue was cleared") for each in tickets})
         return len(tickets)
+
+    # What the `Learner` has done
+
+    def _start_learning(self, breaker: Breaker | None) -> Learner:
+        moves = Moves(self._move_cap, self._update_halted, self._recall_for, self._reject_for)
+        self.learner = Learner(self, self._timers, moves, breaker)
+        return self.learner
+
+    def _recall_for(self, feedback: Feedback, now: float) -> None:
+        asking = (ticket for each in self.submitters for ticket in each.asking)
+        self._recall(filter(feedback.covers, chain(self._unstarted, asking)), now)
+
+    def _reject_for(self, feedback: Feedback, now: float) -> None:
+        scope = feedback.scope
+        if not isinstance(scope, KeyState) or scope.users > len(scope.holders):
+            for ticket in [ticket for each in self.submitters for ticket in pending(each)]:
+                if feedback.covers(ticket) and ticket is not feedback.circuit.probe:
+                    self._withdraw(ticket, feedback.refusal(), now)

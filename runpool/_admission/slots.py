@@ -74,7 +74,8 @@ class Slots:
         return self._tokens.available_tokens + self.spare  # type: ignore[no-any-return]
 
     def take(self, weight: int) -> bool:
-        if self.used + weight > self.own_cap:
+        # One that is heavier than an `Adaptive`'s whole limit goes when it is alone.
+        if self.used + weight > self.own_cap and self.used:
             return False
         if self.spare:
             self.spare -= 1

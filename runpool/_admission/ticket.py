@@ -17,7 +17,7 @@ A grant is provisional. It is made in whichever task frees a slot, and some turn
 before the job's own task runs and begins it. If a pause, a lower cap or a cancellation comes in
 between, the grant is taken back in full, so "no job starts after that" holds without any await.
 
-A ticket that has not begun can be withdrawn, and then ends as CANCELLED, FAILED or REFUSED.
+A ticket that has not begun can be withdrawn, and then ends as CANCELLED, FAILED or REJECTED.
 """
 
 from __future__ import annotations
@@ -31,7 +31,9 @@ from .._base.loops import Task
 from .._values.events import RunningJob, new_running_job
 
 if TYPE_CHECKING:
+    from .._values.pushback import Adaptive
     from .alarm import ClockWatcher
+    from .feedback import Feedback
     from .keys import KeyState
     from .meters import Charge
     from .order import Lane
@@ -49,11 +51,11 @@ RUNNING: Final = "running"
 SUCCEEDED: Final = "succeeded"
 FAILED: Final = "failed"
 CANCELLED: Final = "cancelled"
-REFUSED: Final = "refused"  # it would not wait, so it never counted as a job
+REJECTED: Final = "rejected"  # it would not wait, or was turned away with `Rejected`
 
 PENDING: Final = frozenset({BACKING_OFF, WAITING, ASKING})
 NOT_BEGUN: Final = PENDING | {GRANTED}
-ENDED: Final = frozenset({SUCCEEDED, FAILED, CANCELLED, REFUSED})
+ENDED: Final = frozenset({SUCCEEDED, FAILED, CANCELLED, REJECTED})
 
 
 class Ticket:
@@ -83,9 +85,9 @@ class Ticket:
     key: Hashable
     weight: int
     cost: Mapping[str, float] | None
-    may_wait = True  # false for `slot(wait=False)`
+    may_wait = True  # false for `slot(wait=False)`, and for a caller beyond `max_pending`
 
-    seq: int  # breaks ties of rank, by arrival. Each attempt gets a new one.
+    seq: int  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
     since: float  # when this attempt began to wait
     entry: Entry  # while it is WAITING: its place in a line
 
@@ -122,6 +124,10 @@ class Ticket:
         else:  # the job runs in a thread
             scheduler.loop.call(lambda: scheduler.correct_cost(self, amounts))
 
+    def refusal(self) -> Exception:
+        """Its error, if it may not wait and would have to."""
+        raise NotImplementedError
+
     def interrupt(self, reason: Exception, within: float = math.inf) -> None:
         """If it is running, cancel the attempt, which then ends with `reason`."""
         raise NotImplementedError
@@ -135,7 +141,9 @@ class Counts:
         "audience",
         "cancelled",
         "failed",
+        "feedback",
         "pending",
+        "rejected",
         "starting",
         "succeeded",
         "used",
@@ -146,7 +154,8 @@ class Counts:
         self.active = 0  # GRANTED or RUNNING
         self.starting = 0  # GRANTED
         self.used = 0  # how much of the cap is taken
-        self.succeeded = self.failed = self.cancelled = 0
+        self.succeeded = self.failed = self.cancelled = self.rejected = 0
+        self.feedback: Feedback | None = None  # once it has had a `Breaker` or an `Adaptive`
         self.audience: Audience | None = None  # while anyone listens
 
 
@@ -186,10 +195,13 @@ class Submitter(Counts):
         # The scheduler's
         self.cap = DEFAULT_CAP if cap is None else cap
         self.follows_limiter = cap is None  # whether `cap` is the limiter's, where that has one
+        self.first_cap: float | Adaptive | None = None  # one that was set before it was attached
         self.ceiling: float | None = None  # if set, a cap that follows goes no higher
         self.paused = False
+        self.halted = False  # whether it is paused, or its `feedback` lets nothing through
         self.pause_timer: Entry | None = None  # while it is paused for a limited time
         self.backing_off: dict[Ticket, Entry] = {}  # each with its timer
+        self.benched: dict[Ticket, Feedback] = {}  # those of them that wait for a circuit to close
         # An ASKING ticket has room set aside in `used` until its key turns out to be busy. Those
         # that have room are in `reserved`, last in order first, and `asking` gives the entry.
         self.asking: dict[Ticket, Entry | None] = {}
@@ -201,6 +213,18 @@ class Submitter(Counts):
         self.lanes: dict[KeyState, Lane] = {}
         self.keys_to_reopen: dict[KeyState, None] = {}
         self.rate_limited_keys = 0
+
+    @property
+    def settled(self) -> int:
+        """How many of its jobs have an outcome."""
+        return self.succeeded + self.failed + self.rejected
+
+    @property
+    def most(self) -> float:
+        """What stands for `cap` where a fixed figure is needed."""
+        if self.feedback is not None and self.feedback.adaptive is not None:
+            return self.feedback.adaptive.max
+        return self.cap_under(self.scheduler.limits.most) if self.follows_limiter else self.cap
 
     def cap_under(self, limiters_cap: float) -> float:
         """What `cap` is while it follows the limiter's."""

@@ -16,7 +16,7 @@ from .._base.raising import add_notes, reraise
 from .._run.queue_engine import QueueEngine
 from .._run.queue_job import QueueJob
 from .._values.handle import Job
-from .._values.options import Cost, JobOptions, Key, Priority, Weight, options_of
+from .._values.options import NO_KEY, Cost, JobOptions, Key, Priority, Weight, options_of
 from .._values.retry import Retry
 
 R = TypeVar("R")
@@ -79,7 +79,7 @@ class Group(Generic[R]):
         id: Hashable = None,
         front: bool = False,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         timeout: Seconds | None = None,
@@ -94,7 +94,7 @@ class Group(Generic[R]):
         fns: Iterable[Callable[[], Awaitable[R]]],
         *,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         timeout: Seconds | None = None,

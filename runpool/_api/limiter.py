@@ -16,8 +16,10 @@ from .._base import checks
 from .._base.checks import Seconds
 from .._run.callers import Callers, Slot
 from .._run.job import check_job_function, mark_wrapped
+from .._values.by_key import KeyRules, PerKey, PerKeyRate
 from .._values.events import Event, Statistics
-from .._values.options import Cost, JobOptions, Key, Priority, Weight, options_of
+from .._values.options import NO_KEY, Cost, JobOptions, Key, Priority, Weight, options_of
+from .._values.pushback import Adaptive, Breaker, cap_or_adaptive, check_breaker
 from .._values.rates import Rates, bucket_for, rate_list
 from .._values.retry import Retry
 
@@ -33,9 +35,11 @@ class Decorator(Protocol):
 class BaseLimiter:
     """The ways to run a job through a `Limiter` or a `RedisLimiter`."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(
+        self, scheduler: Scheduler, max_pending: float = math.inf, max_wait: float = math.inf
+    ) -> None:
         self._scheduler = scheduler
-        self._callers = Callers(scheduler)
+        self._callers = Callers(scheduler, max_pending, max_wait)
 
     @overload
     def __call__(
@@ -44,7 +48,7 @@ class BaseLimiter:
         /,
         *,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         timeout: Seconds | None = None,
@@ -57,7 +61,7 @@ class BaseLimiter:
         /,
         *,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         timeout: Seconds | None = None,
@@ -70,7 +74,7 @@ class BaseLimiter:
         /,
         *,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         timeout: Seconds | None = None,
@@ -101,7 +105,7 @@ class BaseLimiter:
         /,
         *args: *Args,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         timeout: Seconds | None = None,
@@ -114,7 +118,8 @@ class BaseLimiter:
 
         Args:
             priority: Higher starts first.
-            key: Which per-key limit applies. None is exempt from them.
+            key: Which per-key limits apply. If the limiter has any, it must be given; None is
+                exempt from them.
             weight: How many slots the job takes.
             cost: Such as ``{"tokens": 900}``, for rates that have a ``unit``.
             timeout: Seconds for each attempt, counted from its start.
@@ -122,6 +127,7 @@ class BaseLimiter:
 
         Raises:
             JobCancelled: ``clear_queue()`` was called while it waited.
+            Rejected: ``max_pending``, ``max_wait`` or the breaker turned it away.
             Deadlock: Every slot is held by a task that waits for this limiter.
         """
         check_job_function(fn, self._scheduler)
@@ -131,7 +137,7 @@ class BaseLimiter:
     def slot(
         self,
         priority: float = 0,
-        key: Hashable = None,
+        key: Hashable = NO_KEY,
         weight: int = 1,
         cost: Mapping[str, float] | None = None,
         wait: bool = True,
@@ -153,6 +159,7 @@ class BaseLimiter:
         return self._callers.leave(error)
 
     if not TYPE_CHECKING:
+        __setattr__ = checks.set_setting
         __enter__ = __exit__ = checks.refusal(
             "this limiter is for async code: write 'async with', or use runpool.sync.Limiter"
         )
@@ -209,31 +216,37 @@ class Limiter(BaseLimiter):
     after another.
 
     Args:
-        concurrency: The most slots in use at once, or an anyio or trio ``CapacityLimiter``
-            whose tokens it is to share.
+        concurrency: The most slots in use at once, an `Adaptive`, or an anyio or trio
+            ``CapacityLimiter`` whose tokens it is to share.
         rate: A `Rate`, a `Bucket` or a list of them.
-        per_key: The most jobs at once for each key.
-        per_key_rate: Like ``rate``, for each key.
+        per_key: The most jobs at once for each key, or an `Adaptive`. It may be a function of
+            the key, called when that comes into use, which returns None for no limit.
+        per_key_rate: Like ``rate``, for each key. It may be such a function too.
+        breaker: A `Breaker`.
+        max_pending: The most direct callers that may wait. The next gets `Rejected`.
+        max_wait: Seconds that a direct caller may wait for an attempt, before `Rejected`.
     """
 
     def __init__(
         self,
-        concurrency: float | Tokens = math.inf,
+        concurrency: float | Adaptive | Tokens = math.inf,
         *,
         rate: Rates = None,
-        per_key: float | None = None,
-        per_key_rate: Rates = None,
+        per_key: PerKey = None,
+        per_key_rate: PerKeyRate = None,
+        breaker: Breaker | None = None,
+        max_pending: int | None = None,
+        max_wait: Seconds | None = None,
     ) -> None:
         tokens: Any = concurrency if is_tokens(concurrency) else None
-        cap = checks.cap("concurrency", concurrency) if tokens is None else math.inf
-        self._limits = LocalLimits(
-            Slots(cap, tokens),
-            rate_list("rate", rate),
-            math.inf if per_key is None else checks.cap("per_key", per_key),
-            rate_list("per_key_rate", per_key_rate),
-        )
-        super().__init__(Scheduler(self._limits))
+        cap = cap_or_adaptive("concurrency", concurrency) if tokens is None else math.inf
+        slots = Slots(cap.max if isinstance(cap, Adaptive) else cap, tokens)
+        self._limits = LocalLimits(slots, rate_list("rate", rate), KeyRules(per_key, per_key_rate))
+        scheduler = Scheduler(self._limits, check_breaker(breaker))
+        super().__init__(scheduler, *bounds_on_waiting(max_pending, max_wait))
         self._rate = rate
+        if isinstance(cap, Adaptive):
+            scheduler.set_cap(scheduler.total, cap)
 
     def __repr__(self) -> str:
         rate = f", rate={self.rate!r}" if self.rate else ""
@@ -244,14 +257,19 @@ class Limiter(BaseLimiter):
 
     @property
     def concurrency(self) -> float:
-        """The cap. Raising it starts waiters at once; lowering it lets running jobs finish."""
+        """The cap. Raising it starts waiters at once; lowering it lets running jobs finish.
+
+        Under an `Adaptive` it reads the present number, and setting a number ends the search.
+        """
         return self._limits.cap
 
     @concurrency.setter
-    def concurrency(self, value: float) -> None:
-        cap = checks.cap("concurrency", value)
+    def concurrency(self, value: float | Adaptive) -> None:
+        cap = cap_or_adaptive("concurrency", value)
+        if isinstance(cap, Adaptive) and self._limits.borrow is not None:
+            raise ValueError("an adopted CapacityLimiter cannot be Adaptive: make another Limiter")
         self._scheduler.bind()
-        self._scheduler.change_limits(lambda _: self._limits.set_cap(cap))
+        self._scheduler.set_cap(self._scheduler.total, cap)
 
     @property
     def rate(self) -> Rates:
@@ -266,15 +284,37 @@ class Limiter(BaseLimiter):
         change = functools.partial(self._limits.set_rates, rates, self._scheduler.holders)
         self._scheduler.change_limits(change, afresh=True)
 
-    def pause(self, seconds: Seconds | None = None) -> None:
-        """Start nothing for ``seconds``, or until `resume`. Running jobs go on."""
-        self._scheduler.bind()
-        self._scheduler.pause(pause_length(seconds))
+    @property
+    def per_key(self) -> PerKey:
+        """Each key's cap. Setting it applies at once, to the keys in use too."""
+        return self._limits.key_rules.per_key
 
-    def resume(self) -> None:
-        """End a pause, that of a `RetryAfter` without a key included."""
+    @per_key.setter
+    def per_key(self, value: PerKey) -> None:
+        rules = KeyRules(value, self.per_key_rate)
         self._scheduler.bind()
-        self._scheduler.resume()
+        self._scheduler.set_key_rules(rules)
+
+    @property
+    def per_key_rate(self) -> PerKeyRate:
+        """Each key's rates. Setting them applies at once, and a key's past use still counts."""
+        return self._limits.key_rules.per_key_rate
+
+    @per_key_rate.setter
+    def per_key_rate(self, value: PerKeyRate) -> None:
+        rules = KeyRules(self.per_key, value)
+        self._scheduler.bind()
+        self._scheduler.set_key_rules(rules)
+
+    def pause(self, seconds: Seconds | None = None, *, key: Hashable = None) -> None:
+        """Start nothing, or nothing of ``key``, for ``seconds`` or until `resume`."""
+        self._scheduler.bind()
+        self._scheduler.pause(pause_length(seconds), checks.key(key))
+
+    def resume(self, *, key: Hashable = None) -> None:
+        """End the limiter's pause, or that of ``key``, even if a `RetryAfter` began it."""
+        self._scheduler.bind()
+        self._scheduler.resume(checks.key(key))
 
     def refill(self, amount: float, *, unit: str | None = None) -> None:
         """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""
@@ -292,3 +332,13 @@ def pause_length(seconds: Seconds | None) -> float:
     if seconds is None:
         return math.inf
     return checks.seconds("seconds", seconds, zero=True, endless=True)
+
+
+def bounds_on_waiting(max_pending: int | None, max_wait: Seconds | None) -> tuple[float, float]:
+    most, longest = math.inf, math.inf
+    if max_pending is not None:
+        wanted = "a whole number from 0"
+        most = checks.number("max_pending", max_pending, wanted, lambda n: n >= 0 and not n % 1 > 0)
+    if max_wait is not None:
+        longest = checks.seconds("max_wait", max_wait, zero=True, endless=True)
+    return most, longest

@@ -6,7 +6,7 @@ import heapq
 import math
 from collections.abc import Awaitable, Callable, Hashable
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, TypeVarTuple
 
 from outcome import Error, Value
 
@@ -18,7 +18,8 @@ from .._base.loops import protected
 from .._run.queue_engine import QueueEngine
 from .._values.events import Event, QueueStatistics
 from .._values.handle import Job
-from .._values.options import Cost, Key, Priority, Weight, options_of
+from .._values.options import NO_KEY, Cost, Key, Priority, Weight, options_of
+from .._values.pushback import Adaptive, cap_or_adaptive
 from .._values.retry import Retry, check_retry
 from .group import Group
 from .limiter import BaseLimiter, pause_length, scheduler_of
@@ -28,7 +29,7 @@ Args = TypeVarTuple("Args")
 
 
 class Queue:
-    """Runs jobs that are added over time: crawlers, servers, jobs that add jobs.
+    """Runs jobs that are added over time: crawlers, consumers, jobs that add jobs.
 
     ::
 
@@ -40,7 +41,8 @@ class Queue:
     nobody received are then raised as an ``ExceptionGroup``.
 
     Args:
-        concurrency: The most slots in use at once. By default the limiter's cap, else 32.
+        concurrency: The most slots in use at once, or an `Adaptive`. By default the limiter's
+            cap, else 32.
         limiter: A shared `Limiter` or ``RedisLimiter``, whose limits hold as well.
         max_pending: The most jobs that may wait.
         overflow: What `add` does then: ``"raise"`` `QueueFull`, or ``"evict"`` the oldest job
@@ -54,7 +56,7 @@ class Queue:
 
     def __init__(
         self,
-        concurrency: float | None = None,
+        concurrency: float | Adaptive | None = None,
         *,
         limiter: BaseLimiter | None = None,
         max_pending: int | None = None,
@@ -81,6 +83,9 @@ class Queue:
         if checks.flag("paused", paused):
             engine.pause(math.inf)
 
+    if not TYPE_CHECKING:
+        __setattr__ = checks.set_setting
+
     def __repr__(self) -> str:
         return (
             f"<Queue(concurrency={self.concurrency}): "
@@ -106,7 +111,7 @@ class Queue:
         id: Hashable = None,
         front: bool = False,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         timeout: Seconds | None = None,
@@ -139,7 +144,7 @@ class Queue:
         id: Hashable = None,
         front: bool = False,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         timeout: Seconds | None = None,
@@ -196,8 +201,8 @@ class Queue:
         return self._submitter.cap
 
     @concurrency.setter
-    def concurrency(self, value: float) -> None:
-        self._scheduler.set_submitter_cap(self._submitter, checks.cap("concurrency", value))
+    def concurrency(self, value: float | Adaptive) -> None:
+        self._scheduler.set_cap(self._submitter, cap_or_adaptive("concurrency", value))
 
     @property
     def timeout(self) -> float | None:

@@ -158,6 +158,22 @@ def refusal(message: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def set_setting(self: object, name: str, value: object) -> None:
+    """A `__setattr__`, so that a misspelt setting does not pass for a change of limits."""
+    kind = type(self)
+    if (
+        not name.startswith("_")
+        and not hasattr(kind, name)
+        and kind.__module__.startswith("runpool.")
+    ):
+        settings = [each for each in dir(kind) if getattr(getattr(kind, each, None), "fset", None)]
+        raise AttributeError(
+            f"a {kind.__name__} has no setting {name!r}: "
+            + (f"it has {', '.join(settings)}" if settings else "use its set_ methods")
+        )
+    object.__setattr__(self, name, value)
+
+
 def blocking(name: str, fn: object) -> None:
     """Require a function that does its work when it is called."""
     if not callable(fn):

@@ -1,13 +1,15 @@
-"""The exceptions that runpool raises, and the reading of a Retry-After value."""
+"""The exceptions that runpool raises."""
 
 from __future__ import annotations
 
 import time
-from datetime import timedelta
-from email.utils import mktime_tz, parsedate_tz
-from typing import Any
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any, Literal, Self
 
 from outcome import Outcome
+
+from .delays import seconds_from, seconds_from_headers
 
 
 class RunpoolError(Exception):
@@ -41,8 +43,25 @@ class Deadlock(RunpoolError):
     """Only outside action could end this wait."""
 
 
-class QueueFull(RunpoolError):
+class Rejected(RunpoolError):
+    """The job was turned away, and spent nothing.
+
+    ``reason`` is ``"full"`` (``max_pending``), ``"waited"`` (``max_wait``) or ``"unavailable"``
+    (a breaker has given up).
+    """
+
+    def __init__(
+        self, reason: Literal["full", "waited", "unavailable"] = "unavailable", message: str = ""
+    ) -> None:
+        super().__init__(message or reason)
+        self.reason = reason
+
+
+class QueueFull(Rejected):
     """The queue already holds ``max_pending`` waiting jobs."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__("full", message)
 
 
 class QueueClosed(RunpoolError):
@@ -52,19 +71,30 @@ class QueueClosed(RunpoolError):
 class RetryAfter(RunpoolError):
     """Raise this in a job to pause its limiter, or just its key if it has one.
 
-    ``value`` is a number of seconds or the text of a ``Retry-After`` header. A missing
-    or unreadable value means one second. Above an hour, the job fails and nothing is
-    paused::
+    ``value`` is a number of seconds, a duration such as ``"6m0s"``, a date or a Unix time, or a
+    header's text for any of those. A missing or unreadable value means one second. Above an hour,
+    the job fails and nothing is paused::
 
         if response.status_code == 429:
-            raise RetryAfter(response.headers.get("Retry-After"))
+            raise RetryAfter.from_headers(response.headers)
     """
 
-    def __init__(self, value: float | str | bytes | timedelta | None = None) -> None:
+    def __init__(self, value: float | str | bytes | timedelta | datetime | None = None) -> None:
         super().__init__(value)
         self.value = value
-        self.seconds = _seconds_from(value)
+        seconds = seconds_from(value, time.time())
+        self.seconds = 1.0 if seconds is None else seconds
         self._paused_a_limiter = False
+
+    @classmethod
+    def from_headers(cls, headers: Mapping[Any, Any]) -> Self:
+        """Read the first of ``retry-after-ms``, ``Retry-After``, ``RateLimit-Reset`` and
+        ``X-RateLimit-Reset``, in any letter case. A date counts from the reply's ``Date``."""
+        if not hasattr(headers, "items"):
+            raise TypeError(
+                f"headers must be a mapping, got {type(headers).__name__}: pass response.headers"
+            )
+        return cls(seconds_from_headers(headers))
 
     def __str__(self) -> str:
         return f"asked to wait {self.seconds:g} s"
@@ -80,17 +110,3 @@ class WrongResult(Misuse, TypeError):
 
 class ExecutorClosed(Misuse, RuntimeError):
     """The executor of `in_executor` has shut down."""
-
-
-def _seconds_from(value: float | str | bytes | timedelta | None) -> float:
-    if isinstance(value, timedelta):
-        return max(value.total_seconds(), 0.0)
-    if isinstance(value, bytes):
-        value = value.decode("latin-1")
-    try:
-        if isinstance(value, str) and (date := parsedate_tz(value)):
-            return max(mktime_tz(date) - time.time(), 0.0)
-        seconds = float(value)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        return 1.0
-    return seconds if seconds >= 0 else 1.0

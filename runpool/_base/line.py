@@ -15,6 +15,10 @@ T = TypeVar("T")
 Entry: TypeAlias = list[Any]
 
 
+def is_in_line(entry: Entry) -> bool:
+    return len(entry) == 3
+
+
 class Line(Generic[T]):
     """Items by lowest rank, then lowest seq.
 

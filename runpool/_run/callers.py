@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Mapping
 from contextvars import copy_context
@@ -25,6 +26,8 @@ from .._admission.ticket import (
     Submitter,
 )
 from .._base import checks, waits
+from .._base.errors import Rejected
+from .._base.line import is_in_line
 from .._base.loops import Task, Waker, overdue, protected
 from .._base.raising import reraise
 from .._values.events import RunningJob
@@ -39,15 +42,21 @@ from .stepping import Steps
 class Call(JobRecord):
     """A job whose caller waits for the grant itself."""
 
-    __slots__ = ("caller", "may_wait", "waker")
+    __slots__ = ("caller", "may_wait", "one_too_many", "waker")
 
     caller: Task  # the task that began its latest attempt
     may_wait: bool
+    one_too_many: bool  # if it may not wait: whether that is because of `max_pending`
     waker: Waker
 
     @property
     def still_waiting(self) -> bool:
         return self.state in PENDING
+
+    def refusal(self) -> Exception:
+        if self.one_too_many:
+            return Rejected("full", "the limiter already has its max_pending of waiting callers")
+        return anyio.WouldBlock()
 
     def take_error(self) -> BaseException | None:
         """Its error, which it then forgets: the traceback will lead back to this record."""
@@ -58,8 +67,8 @@ class Call(JobRecord):
 class Callers:
     """Everyone who calls one limiter directly. To the scheduler they are one submitter."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, max_pending: float, max_wait: float) -> None:
+        self._scheduler, self._max_pending, self._max_wait = scheduler, max_pending, max_wait
         self._submitter = Submitter(
             scheduler, on_granted=_wake, on_changed=_wake, clock_watcher=self._clock_watcher
         )
@@ -78,8 +87,11 @@ class Callers:
         kwargs: Mapping[str, Any] | None = None,
     ) -> Call:
         scheduler, outer = self._scheduler, running.get()
+        if scheduler.limits.key_rules.limits_keys:
+            scheduler.limits.require_key(options)
         job = Call(self._submitter, None if outer is None else outer[1], options, fn, args)
-        job.may_wait = may_wait
+        job.may_wait = may_wait and self._submitter.pending < self._max_pending
+        job.one_too_many = may_wait
         scheduler.claim()
         try:
             job.waker = scheduler.loop.waker()
@@ -103,7 +115,7 @@ class Callers:
             job = self.submit(DEFAULT_OPTIONS, True, _BARE_BLOCK)
         scheduler = self._scheduler
         loop = scheduler.loop
-        task = loop.task()
+        task, timer = loop.task(), None
         try:
             if job.state == GRANTED:
                 await loop.checkpoint()
@@ -115,7 +127,9 @@ class Callers:
                 if job.state not in PENDING:
                     await loop.checkpoint()
                 elif not job.may_wait and job.state != ASKING:
-                    scheduler.withdraw({job: anyio.WouldBlock()})
+                    scheduler.withdraw({job: job.refusal()})
+                elif self._max_wait < math.inf and (timer is None or not is_in_line(timer)):
+                    timer = scheduler.withdraw_at(job.since + self._max_wait, job, self._too_long)
                 elif task in loop.held and task not in loop.waits and job.may_wait:
                     job.waker = waits.waker_for(loop, task)
                     can_finish = partial(deadlock.can_finish, job)
@@ -128,6 +142,8 @@ class Callers:
                 scheduler.withdraw({job: None})
             raise
         finally:
+            if timer is not None:
+                scheduler.cancel_timer(timer)
             if loop.waits:
                 loop.waits.pop(task, None)
         if job.state != GRANTED:
@@ -144,12 +160,16 @@ class Callers:
         except BaseException as error:  # a subscriber's exit request
             self.end(job, error, None, stopping=True)
             raise
+        job.may_wait = True  # for any further attempt
         if entered_by is None:
             return
         if job.charge is not None and job.charge.start is None:
             scheduler.record_start(job)
         if scheduler.limits.revocable:
             job.guard = await new_guard(loop).__aenter__()
+
+    def _too_long(self) -> Rejected:
+        return Rejected("waited", f"no slot came free within the max_wait of {self._max_wait:g} s")
 
     def end(
         self, job: Call, error: BaseException | None, retry: Retry | None, *, stopping: bool

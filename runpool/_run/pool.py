@@ -22,9 +22,10 @@ from .._admission.limits import LocalLimits
 from .._admission.order import fronts
 from .._admission.scheduler import Scheduler
 from .._admission.ticket import Submitter
-from .._base import checks, waits
+from .._base import waits
 from .._base.loops import Task, protected
 from .._base.raising import add_notes, reraise, without_cancellation
+from .._values.pushback import Adaptive, cap_or_adaptive
 from .guard import Guard, new_guard
 from .workers import Workers
 
@@ -58,7 +59,7 @@ class Pool:
         self,
         source: JobSource,
         scheduler: Scheduler | None,
-        concurrency: float | None,
+        concurrency: float | Adaptive | None,
         *,
         weighted: bool = False,
         before_clear: Callable[[], None] | None = None,
@@ -68,7 +69,7 @@ class Pool:
         self.workers = Workers(self, source)
         self.submitter = Submitter(
             self.scheduler,
-            None if concurrency is None else checks.cap("concurrency", concurrency),
+            None,
             weighted=weighted,
             on_granted=self.workers.assign,
             on_changed=source.job_changed,
@@ -76,6 +77,8 @@ class Pool:
             clock_watcher=self._clock_watcher,
             before_clear=before_clear,
         )
+        if concurrency is not None:
+            self.scheduler.set_cap(self.submitter, cap_or_adaptive("concurrency", concurrency))
         self.open = False  # whether jobs may start
         self.complete = False  # whether it closed because its work was done
         self.ended = False  # whether all its tasks have

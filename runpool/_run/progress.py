@@ -74,11 +74,13 @@ class Bar:
 
     def _draw(self) -> None:
         batch = self._counts
-        done = batch.succeeded + batch.failed
+        done = batch.settled
+        feedbacks = batch.feedback, batch.scheduler.total.feedback
         named = {
-            "failed": batch.failed,
+            "failed": batch.failed + batch.rejected,
             "running": batch.active,
             "retrying": len(batch.backing_off),
+            "limit": min((each.limit for each in feedbacks if each and each.tuner), default=0),
         }
         counts = ", ".join(f"{name}={n}" for name, n in named.items() if n)  # room for the bar
         if self._bar is not None:

@@ -6,7 +6,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextvars import copy_context
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio.lowlevel
 from outcome import Error, Value
@@ -14,7 +14,7 @@ from outcome import Error, Value
 from .._admission import deadlock
 from .._admission.order import fronts
 from .._admission.scheduler import Scheduler
-from .._admission.ticket import ENDED, FAILED, NEW, PENDING, RUNNING
+from .._admission.ticket import CANCELLED, ENDED, NEW, PENDING, RUNNING
 from .._base import checks
 from .._base.errors import Deadlock, JobCancelled, QueueClosed, QueueFull
 from .._base.line import Entry, Line
@@ -24,6 +24,7 @@ from .._base.waits import Search, Waiters
 from .._values.events import QueueStatistics, Statistics
 from .._values.handle import Job
 from .._values.options import DEFAULT_OPTIONS, JobOptions
+from .._values.pushback import Adaptive
 from .guard import Guard, new_guard
 from .job import check_job_function, is_cpu_bound, usable_cpus
 from .pool import Pool
@@ -55,7 +56,7 @@ class _Evictable:
 class QueueEngine:
     def __init__(
         self,
-        concurrency: float | None,
+        concurrency: float | Adaptive | None,
         scheduler: Scheduler | None,
         max_pending: float,
         evict: bool,
@@ -146,6 +147,8 @@ class QueueEngine:
 
     def check(self, fn: object, name: Hashable, options: JobOptions) -> None:
         check_job_function(fn, self.scheduler)
+        if self.scheduler.limits.key_rules.limits_keys:
+            self.scheduler.limits.require_key(options)
         pool = self.pool
         if self.block is None or pool.complete:
             when = "has closed" if pool.ended or pool.complete else "has not been entered"
@@ -171,10 +174,15 @@ class QueueEngine:
         submitter = self.submitter
         free = 0 if submitter.paused else max(submitter.cap - submitter.used, 0)
         if self._evictable is None and count > max(self._max_pending - submitter.pending, 0) + free:
-            raise QueueFull(
+            self._refuse(
+                count,
                 f"{count} more jobs do not fit the queue's max_pending of {self._max_pending}, "
-                "so none was added: add fewer at a time, or raise max_pending"
+                "so none was added: add fewer at a time, or raise max_pending",
             )
+
+    def _refuse(self, jobs: int, why: str) -> NoReturn:
+        self.scheduler.turn_away(self.submitter, error := QueueFull(why), jobs)
+        raise error
 
     @protected
     def add(
@@ -191,9 +199,10 @@ class QueueEngine:
         submitter, evictable = self.submitter, self._evictable
         full = submitter.pending >= self._max_pending
         if full and evictable is None:
-            raise QueueFull(
+            self._refuse(
+                1,
                 f"the queue holds its max_pending of {self._max_pending} waiting jobs: "
-                "use 'await queue.put(...)' to wait for room"
+                "use 'await queue.put(...)' to wait for room",
             )
         job = QueueJob(submitter, self._count, options, fn, args, copy_context())
         job.engine, job.name, job.tell_group, job.traceback = self, name, None, None
@@ -301,7 +310,7 @@ class QueueEngine:
 
     def _unsuccessful(self, job: QueueJob, error: BaseException, awaited: bool) -> None:
         job.traceback = error.__traceback__
-        if job.state != FAILED:
+        if job.state == CANCELLED:
             return
         if not isinstance(error, Exception):  # an exit request
             self.pool.stop(error)
@@ -341,7 +350,7 @@ class QueueEngine:
 
     def statistics(self) -> QueueStatistics:
         counts, ran = self.scheduler.reporter.statistics(self.submitter), self._ran or 1
-        fields = {name: getattr(counts, name) for name in Statistics.__match_args__}
+        fields = {name: getattr(counts, name) for name in Statistics.__slots__}
         fields["paused"] = counts.paused or self._first_pause > 0
         return QueueStatistics(
             **fields, mean_wait=self._total_wait / ran, mean_run=self._total_run / ran

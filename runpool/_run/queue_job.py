@@ -29,6 +29,7 @@ _STATUS: dict[str, Status] = {
     states.RUNNING: "running",
     states.SUCCEEDED: "succeeded",
     states.FAILED: "failed",
+    states.REJECTED: "failed",
     states.CANCELLED: "cancelled",
 }
 

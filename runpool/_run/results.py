@@ -26,6 +26,7 @@ class Results:
 
     def __init__(self) -> None:
         self.read_limit = sys.maxsize  # how many items may have been read, for now
+        self.passes_over_keys = False  # whether items with keys count only once they have started
 
     def keep(self, job: JobRecord) -> None:
         """Take the value of a job that succeeded."""
@@ -90,6 +91,7 @@ class ResultBuffer(Results):
     def __init__(self, *, ordered: bool, size: float | None, as_settled: bool) -> None:
         super().__init__()
         self.ordered = ordered
+        self.passes_over_keys = size is None and not ordered
         self.taken = 0
         self._size, self._as_settled = size, as_settled
         self._done: dict[int, Any] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 from outcome import Error, Value
@@ -23,10 +23,14 @@ EventKind: TypeAlias = Literal[
     "failed",
     "retrying",
     "cancelled",
+    "rejected",
     "empty",
     "idle",
     "rate_limited",
     "rate_cleared",
+    "breaker_opened",
+    "breaker_closed",
+    "limit_changed",
 ]
 
 
@@ -67,7 +71,9 @@ class Event:
         job: The job that it happened to.
         wait_time: Seconds that this attempt waited.
         run_time: Seconds that this attempt ran.
-        error: Why the job failed or is retrying.
+        error: Why the job failed, is retrying or was rejected, or why a breaker opened.
+        key: The key that it is about.
+        limit: The new limit that an `Adaptive` has chosen.
     """
 
     kind: EventKind
@@ -75,6 +81,8 @@ class Event:
     wait_time: float | None = None
     run_time: float | None = None
     error: BaseException | None = None
+    key: Hashable = None
+    limit: int | None = None
 
 
 # A frozen dataclass takes four times as long to fill in as a plain object, and a subscriber needs
@@ -84,16 +92,17 @@ class Event:
 class _RunningJobDraft:
     __slots__ = RunningJob.__slots__
 
-    def __init__(self: Any, *fields: object) -> None:
-        self.index, self.id, self.attempt, self.key, self.priority, self._correct = fields
+    def __init__(self: Any, *values: object) -> None:
+        self.index, self.id, self.attempt, self.key, self.priority, self._correct = values
         self.__class__ = RunningJob
 
 
 class _EventDraft:
     __slots__ = Event.__slots__
 
-    def __init__(self: Any, *fields: object) -> None:
-        self.kind, self.job, self.wait_time, self.run_time, self.error = fields
+    def __init__(self: Any, *values: object) -> None:
+        self.kind, self.job, self.wait_time, self.run_time, self.error, self.key = values
+        self.limit = None
         self.__class__ = Event
 
 
@@ -114,6 +123,7 @@ class Statistics:
         paused: Whether it is paused, by ``pause()`` or by a ``RetryAfter`` without a key.
         rate_limited: Whether a rate is holding a waiting job back.
         saturated: Whether jobs are waiting and either every slot is taken or a rate is spent.
+        rejected: Jobs that were turned away, with `Rejected` or by ``wait=False``.
     """
 
     active: int
@@ -124,6 +134,7 @@ class Statistics:
     paused: bool
     rate_limited: bool
     saturated: bool
+    rejected: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +143,21 @@ class QueueStatistics(Statistics):
 
     mean_wait: float
     mean_run: float
+
+
+def _unpickle(self: Any, values: list[Any]) -> None:
+    """These are pickled as lists of values, and those of 0.1.0 lack the fields added since."""
+    names = [each.name for each in fields(self)]
+    added = {name: value for name, value in _ADDED.items() if name in names}
+    if len(values) < len(names):
+        names = [name for name in names if name not in added]
+    for name, value in (added | dict(zip(names, values, strict=True))).items():
+        object.__setattr__(self, name, value)
+
+
+_ADDED = {"key": None, "limit": None, "rejected": 0}
+for _kind in (Event, Statistics, QueueStatistics):
+    _kind.__setstate__ = _unpickle  # type: ignore[union-attr]
 
 
 class Settled(NamedTuple, Generic[T, R]):

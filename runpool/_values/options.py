@@ -15,6 +15,15 @@ Weight: TypeAlias = int | Callable[..., int]
 Cost: TypeAlias = Mapping[str, float] | Callable[..., Mapping[str, float] | None] | None
 
 
+class _NoKey:
+    def __repr__(self) -> str:
+        return "<no key>"
+
+
+# The default of `key`. It is not None, so that a forgotten argument cannot turn limits off.
+NO_KEY: Hashable = _NoKey()
+
+
 def _rank(priority: Any) -> float:
     return -(priority if type(priority) is int else checks.priority(priority))
 
@@ -26,12 +35,12 @@ class JobOptions:
     function of the job's arguments, it has its default here, and an entry in `computed`.
     """
 
-    __slots__ = ("computed", "cost", "key", "rank", "retry", "timeout", "weight")
+    __slots__ = ("computed", "cost", "gives_key", "key", "rank", "retry", "timeout", "weight")
 
     def __init__(
         self,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         timeout: Seconds | None = None,
@@ -44,7 +53,8 @@ class JobOptions:
         # The option's name, the field's, the user's function, and the check for its result.
         self.computed: tuple[tuple[str, str, Callable[..., Any], Callable[[Any], Any]], ...] = ()
         self._set("priority", "rank", priority, _rank)
-        if key is not None:
+        self.gives_key = key is not NO_KEY
+        if self.gives_key and key is not None:
             self._set("key", "key", key, checks.key)
         if type(weight) is not int or weight != 1:
             self._set("weight", "weight", weight, checks.weight)
@@ -76,7 +86,7 @@ def options_of(
     retry: Retry | None,
 ) -> JobOptions:
     """`JobOptions`, for callers that are given them anew with every job, and mostly none."""
-    unset = key is None and cost is None and timeout is None and retry is None
+    unset = key is NO_KEY and cost is None and timeout is None and retry is None
     if unset and type(priority) is type(weight) is int and weight == 1 and not priority:
         return DEFAULT_OPTIONS
     return JobOptions(priority, key, weight, cost, timeout, retry)

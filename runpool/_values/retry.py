@@ -26,7 +26,8 @@ class Retry:
     """Run a failed job again. It gives up its slot meanwhile and passes the limits anew.
 
     Args:
-        attempts: The most attempts, the first included.
+        attempts: The most attempts, the first included. One is not used up by a ``RetryAfter``
+            while other jobs get through, or by an outage that a ``Breaker`` has noticed.
         on: What to retry: an exception type, a tuple of them or a predicate.
             ``RetryAfter`` is always retried; ``JobCancelled``, ``Aborted`` and
             ``Deadlock`` never are. An ``ExceptionGroup``, as from a job's own task
@@ -58,14 +59,14 @@ class Retry:
             backoff = checks.seconds("backoff", backoff, zero=True)
         vars(self).update(
             attempts=checks.count("attempts", attempts),
-            on=_check_on(on),
+            on=check_on(on),
             backoff=backoff,
             max_backoff=checks.seconds("max_backoff", max_backoff, zero=True, endless=True),
             jitter=checks.flag("jitter", jitter),
         )
 
 
-def _check_on(on: Any) -> Any:
+def check_on(on: Any) -> Any:
     if callable(on) and not isinstance(on, type):
         checks.callback("on", on)
         return on
@@ -90,25 +91,34 @@ def retry_afters(error: BaseException | None) -> list[RetryAfter]:
     return asked if len(asked) == len(inside) else []
 
 
-def _matches(on: On, error: Exception) -> bool:
-    if isinstance(error, RetryAfter):
+def _matches(on: On, error: Exception, always: type[Exception]) -> bool:
+    if isinstance(error, always):
         return True
     if isinstance(error, on) if isinstance(on, type | tuple) else checks.call("on", on, error):
         return True
-    return isinstance(error, ExceptionGroup) and all(_matches(on, e) for e in error.exceptions)
+    inside = error.exceptions if isinstance(error, ExceptionGroup) else ()
+    return bool(inside) and all(_matches(on, each, always) for each in inside)
+
+
+def _is_ours(error: Exception) -> bool:
+    """Whether it comes of how runpool was used, and so says nothing about item or server."""
+    return any(
+        isinstance(each, JobCancelled | Aborted | Deadlock | Misuse) for each in leaves(error)
+    )
+
+
+def is_overload(on: On, error: Exception) -> bool:
+    """Whether the `on` of a `Breaker` or an `Adaptive` takes `error` for the server's trouble."""
+    return not _is_ours(error) and _matches(on, error, TimeoutError)
 
 
 def delay_after(retry: Retry, attempt: int, error: Exception) -> float | None:
-    """Seconds until the next attempt, or None if there is to be none."""
-    if attempt >= retry.attempts:
-        return None
+    """Seconds until the next attempt, or None if this error is not one to retry."""
     inside = leaves(error)
-    if any(isinstance(leaf, JobCancelled | Aborted | Deadlock | Misuse) for leaf in inside):
-        return None
     asked = max((leaf.seconds for leaf in inside if isinstance(leaf, RetryAfter)), default=0.0)
-    if asked > LONGEST_PAUSE or not _matches(retry.on, error):
+    if _is_ours(error) or asked > LONGEST_PAUSE or not _matches(retry.on, error, RetryAfter):
         return None
-    return asked if retry_afters(error) else max(asked, _backoff(retry, attempt, error))
+    return asked if asked and retry_afters(error) else max(asked, _backoff(retry, attempt, error))
 
 
 def _backoff(retry: Retry, attempt: int, error: Exception) -> float:

@@ -11,8 +11,6 @@ from collections.abc import Hashable, Mapping
 from itertools import count
 from typing import Any, Literal
 
-import anyio
-
 from .._admission.keys import KeyState
 from .._admission.limits import ASKED, GRANT, KEY_BUSY, Answer, Limits
 from .._admission.meters import Charge
@@ -21,6 +19,7 @@ from .._admission.ticket import ASKING, RUNNING, Ticket
 from .._base.errors import RunpoolError
 from .._base.line import Line
 from .._base.loops import Loop
+from .._values.by_key import KeyRules
 from . import _wire as wire
 from ._link import Link
 from ._standby import Standby
@@ -38,7 +37,7 @@ class RedisLimits(Limits):
         on_outage: Literal["wait", "raise"] | Standby,
         cancel_on_lease_lost: bool,
     ) -> None:
-        super().__init__(settings.rate, settings.per_key, settings.per_key_rate)
+        super().__init__(settings.rate, KeyRules(settings.per_key, settings.per_key_rate))
         self.revocable = self.answers_later = True
         self.link, self.settings = link, settings
         self._on_outage = on_outage
@@ -84,12 +83,12 @@ class RedisLimits(Limits):
                 "a RedisLimiter belongs to the event loop that connected it: connect again here"
             )
 
-    def check(self, ticket: Ticket) -> None:
-        wire.key(ticket.key)
-        super().check(ticket)
+    def cap_of(self, key_state: KeyState) -> float:
+        return self.settings.per_key
 
-    def open_key(self, key: Hashable) -> KeyState:
-        return KeyState(key, math.inf, None)  # Redis applies its limits
+    def open_key(self, key: Hashable) -> tuple[KeyState, float]:
+        wire.key(key)
+        return KeyState(key, self.settings.per_key_rate, None), math.inf  # Redis applies its limits
 
     def take(self, ticket: Ticket, now: float) -> Answer:
         if self.link.trouble is not None and (refusal := self._do_without(ticket)) is not None:
@@ -114,7 +113,7 @@ class RedisLimits(Limits):
         if self._standby is not None:
             self._standby.ask(ticket, self.scheduler)
             return None
-        return None if ticket.may_wait else anyio.WouldBlock()
+        return None if ticket.may_wait else ticket.refusal()
 
     def confirm(self, ticket: Ticket, now: float) -> bool:
         if self._standby is not None and self._standby.serves(ticket):
@@ -162,7 +161,7 @@ class RedisLimits(Limits):
             until = now + seconds
             self._pauses[wire.key(key)] = max(self._pauses.get(wire.key(key), until), until)
 
-    def resume(self) -> None:
+    def resume(self, key_state: KeyState | None = None) -> None:
         if self._standby is not None:
             self._standby.resume()
 
@@ -212,7 +211,7 @@ class RedisLimits(Limits):
             elif what == "parked":
                 answers.append((ticket, KEY_BUSY))
             elif what == "refused":
-                answers.append((ticket, anyio.WouldBlock()))
+                answers.append((ticket, ticket.refusal()))
             else:
                 unfit = ValueError("the job can never fit the limiter's new limits")
                 answers.append((ticket, self.unfit(ticket) or unfit))
@@ -228,8 +227,10 @@ class RedisLimits(Limits):
         return math.inf if (entry := self._early.first()) is None else float(entry[0])
 
     def _adopt(self, settings: wire.Settings) -> None:
-        self.settings, self.per_key = settings, settings.per_key
-        self.describe_rates(settings.rate, settings.per_key_rate)
+        self.settings = settings
+        self.describe(settings.rate, KeyRules(settings.per_key, settings.per_key_rate))
+        for key_state in self.scheduler.keys.states.values():
+            self.set_key_rates(key_state, settings.per_key_rate, self.scheduler.clock.now())
 
     def outage(self) -> None:
         refusals = {t: self._do_without(t) for t in self._tokens if t.state == ASKING}
@@ -238,7 +239,9 @@ class RedisLimits(Limits):
     def lease_lost(self, why: str = "Redis could not be reached to renew its lease") -> None:
         left = max(self.link.timing.lease_ends - self.link.loop.time(), 0)
         for ticket in self.scheduler.holders if self._cancel_on_lease_lost else ():
-            capped = min(self.cap, math.inf if ticket.key is None else self.per_key) < math.inf
+            capped = (
+                min(self.cap, math.inf if ticket.key is None else self.settings.per_key) < math.inf
+            )
             if capped and not (self._standby and self._standby.serves(ticket)):
                 lost = LeaseLost(f"the job lost its slot in {self.link.name!r}: {why}")
                 ticket.interrupt(lost, within=left)

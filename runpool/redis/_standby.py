@@ -29,7 +29,9 @@ class Standby:
 
     def _counted(self, cost: Mapping[str, float] | None) -> dict[str, float]:
         limits = self._scheduler.limits
-        units = {rate.unit for rate in limits.rates + limits.key_rates}
+        units = {rate.unit for rate in limits.rates + limits.key_rules.rates}
+        if limits.key_rules.rates_vary:
+            return dict(cost or {})
         return {unit: amount for unit, amount in (cost or {}).items() if unit in units}
 
     def ask(self, ticket: Ticket, asker: Scheduler) -> None:

@@ -14,8 +14,19 @@ from .._api import limiter as api
 from .._base import checks
 from .._base.checks import Seconds
 from .._run.job import mark_wrapped, refuse_wrapped
+from .._values.by_key import PerKey, PerKeyRate
 from .._values.events import Event, RunningJob, Statistics
-from .._values.options import DEFAULT_OPTIONS, Cost, JobOptions, Key, Priority, Weight, options_of
+from .._values.options import (
+    DEFAULT_OPTIONS,
+    NO_KEY,
+    Cost,
+    JobOptions,
+    Key,
+    Priority,
+    Weight,
+    options_of,
+)
+from .._values.pushback import Adaptive, Breaker, cap_or_adaptive
 from .._values.rates import Rates
 from .._values.retry import Retry
 from ._job import ThreadJob, worked_out
@@ -67,7 +78,7 @@ class BaseLimiter(Generic[Inner]):
         /,
         *,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         retry: Retry | None = None,
@@ -79,7 +90,7 @@ class BaseLimiter(Generic[Inner]):
         /,
         *,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         retry: Retry | None = None,
@@ -91,7 +102,7 @@ class BaseLimiter(Generic[Inner]):
         /,
         *,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         retry: Retry | None = None,
@@ -121,7 +132,7 @@ class BaseLimiter(Generic[Inner]):
         /,
         *args: *Args,
         priority: Priority = 0,
-        key: Key = None,
+        key: Key = NO_KEY,
         weight: Weight = 1,
         cost: Cost = None,
         retry: Retry | None = None,
@@ -149,7 +160,7 @@ class BaseLimiter(Generic[Inner]):
     def slot(
         self,
         priority: float = 0,
-        key: Hashable = None,
+        key: Hashable = NO_KEY,
         weight: int = 1,
         cost: Mapping[str, float] | None = None,
         wait: bool = True,
@@ -184,6 +195,7 @@ class BaseLimiter(Generic[Inner]):
             raise
 
     if not TYPE_CHECKING:
+        __setattr__ = checks.set_setting
         __aenter__ = __aexit__ = checks.refusal(
             "this limiter is for threads: write 'with', or use runpool.Limiter in async code"
         )
@@ -299,17 +311,23 @@ class Limiter(BaseLimiter[api.Limiter]):
 
     def __init__(
         self,
-        concurrency: float = math.inf,
+        concurrency: float | Adaptive = math.inf,
         *,
         rate: Rates = None,
-        per_key: float | None = None,
-        per_key_rate: Rates = None,
+        per_key: PerKey = None,
+        per_key_rate: PerKeyRate = None,
+        breaker: Breaker | None = None,
+        max_pending: int | None = None,
+        max_wait: Seconds | None = None,
     ) -> None:
         self._settings: dict[str, Any] = {
-            "concurrency": checks.cap("concurrency", concurrency),
+            "concurrency": cap_or_adaptive("concurrency", concurrency),
             "rate": rate,
             "per_key": per_key,
             "per_key_rate": per_key_rate,
+            "breaker": breaker,
+            "max_pending": max_pending,
+            "max_wait": max_wait,
         }
         super().__init__(api.Limiter(**self._settings))
 
@@ -332,7 +350,7 @@ class Limiter(BaseLimiter[api.Limiter]):
         return self._inner.concurrency
 
     @concurrency.setter
-    def concurrency(self, value: float) -> None:
+    def concurrency(self, value: float | Adaptive) -> None:
         self._set("concurrency", value)
 
     @property
@@ -344,13 +362,31 @@ class Limiter(BaseLimiter[api.Limiter]):
     def rate(self, value: Rates) -> None:
         self._set("rate", value)
 
-    def pause(self, seconds: Seconds | None = None) -> None:
-        """Start nothing for ``seconds``, or until `resume`. Running jobs go on."""
-        self._on_loop(self._inner.pause, seconds)
+    @property
+    def per_key(self) -> PerKey:
+        """Each key's cap. Setting it applies at once, to the keys in use too."""
+        return self._inner.per_key
 
-    def resume(self) -> None:
-        """End a pause, that of a `RetryAfter` without a key included."""
-        self._on_loop(self._inner.resume)
+    @per_key.setter
+    def per_key(self, value: PerKey) -> None:
+        self._set("per_key", value)
+
+    @property
+    def per_key_rate(self) -> PerKeyRate:
+        """Each key's rates. Setting them applies at once, and a key's past use still counts."""
+        return self._inner.per_key_rate
+
+    @per_key_rate.setter
+    def per_key_rate(self, value: PerKeyRate) -> None:
+        self._set("per_key_rate", value)
+
+    def pause(self, seconds: Seconds | None = None, *, key: Hashable = None) -> None:
+        """Start nothing, or nothing of ``key``, for ``seconds`` or until `resume`."""
+        self._on_loop(functools.partial(self._inner.pause, seconds, key=key))
+
+    def resume(self, *, key: Hashable = None) -> None:
+        """End the limiter's pause, or that of ``key``, even if a `RetryAfter` began it."""
+        self._on_loop(functools.partial(self._inner.resume, key=key))
 
     def refill(self, amount: float, *, unit: str | None = None) -> None:
         """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""

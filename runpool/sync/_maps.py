@@ -13,6 +13,8 @@ from .._base.checks import Seconds
 from .._run.inputs import Items
 from .._run.results import ResultList, Results
 from .._values.events import Settled
+from .._values.options import NO_KEY
+from .._values.pushback import Adaptive
 from .._values.retry import Retry
 from ._batch import BlockingBatch, StreamBlock
 from ._limiter import BaseLimiter
@@ -25,7 +27,7 @@ Kept = TypeVar("Kept", bound=Results)
 
 
 class _Options(TypedDict, Generic[T, R], total=False):
-    concurrency: float | None
+    concurrency: float | Adaptive | None
     limiter: AnyLimiter | None
     on_settled: Callable[[Settled[T, R]], object] | None
     progress: bool | str
@@ -54,14 +56,14 @@ def map_concurrent(
     fn: Callable[[T], Any],
     items: Items[T],
     *,
-    concurrency: float | None = None,
+    concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: bool | str = False,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
-    key: Callable[[T], Hashable] | Hashable = None,
+    key: Callable[[T], Hashable] | Hashable = NO_KEY,
     weight: int | Callable[[T], int] = 1,
     cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
 ) -> list[R]:
@@ -87,14 +89,14 @@ def map_settled(
     fn: Callable[[T], Any],
     items: Items[T],
     *,
-    concurrency: float | None = None,
+    concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: bool | str = False,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
-    key: Callable[[T], Hashable] | Hashable = None,
+    key: Callable[[T], Hashable] | Hashable = NO_KEY,
     weight: int | Callable[[T], int] = 1,
     cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
 ) -> list[Value[R] | Error]:
@@ -113,14 +115,14 @@ def for_each(
     fn: Callable[[T], Any],
     items: Items[T],
     *,
-    concurrency: float | None = None,
+    concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: bool | str = False,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
-    key: Callable[[T], Hashable] | Hashable = None,
+    key: Callable[[T], Hashable] | Hashable = NO_KEY,
     weight: int | Callable[[T], int] = 1,
     cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
 ) -> None:
@@ -142,14 +144,14 @@ def stream_concurrent(
     *,
     ordered: bool = True,
     buffer: float | None = None,
-    concurrency: float | None = None,
+    concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: bool | str = False,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
-    key: Callable[[T], Hashable] | Hashable = None,
+    key: Callable[[T], Hashable] | Hashable = NO_KEY,
     weight: int | Callable[[T], int] = 1,
     cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
 ) -> StreamBlock[R]:
@@ -181,14 +183,14 @@ def stream_settled(
     *,
     ordered: bool = True,
     buffer: float | None = None,
-    concurrency: float | None = None,
+    concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: bool | str = False,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
-    key: Callable[[T], Hashable] | Hashable = None,
+    key: Callable[[T], Hashable] | Hashable = NO_KEY,
     weight: int | Callable[[T], int] = 1,
     cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
 ) -> StreamBlock[Settled[T, R]]:

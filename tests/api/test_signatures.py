@@ -7,9 +7,10 @@ import pytest
 
 import runpool
 from runpool import Group, Limiter, Queue, sync
+from runpool._values.options import NO_KEY
 from runpool.redis import RedisLimiter
 
-ADMISSION = [("priority", 0), ("key", None), ("weight", 1), ("cost", None)]
+ADMISSION = [("priority", 0), ("key", NO_KEY), ("weight", 1), ("cost", None)]
 ATTEMPT = [("timeout", None), ("retry", None)]
 JOB = ADMISSION + ATTEMPT
 

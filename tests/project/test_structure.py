@@ -68,7 +68,7 @@ OWNERS = {
     "_admission/scheduler.py": {
         *(set(Counts.__slots__) - {"audience"}),
         *["state", "attempt", "started", "since", "seq", "task", "key_state", "index", "rank"],
-        *["cap", "paused", "pause_timer", "follows_limiter", "ceiling"],
+        *["cap", "paused", "pause_timer", "follows_limiter", "ceiling", "halted", "first_cap"],
     },
     "_admission/order.py": {
         "entry",

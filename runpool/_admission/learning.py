@@ -1,0 +1,172 @@
+"""Carries the lessons of each attempt to its `Feedback`s, and their verdicts back to the tickets.
+
+The scheduler calls this in the middle of a change, and only once some scope has had a `Breaker` or
+an `Adaptive`. It decides what is to happen to tickets, and has the scheduler's `Moves` do it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._base.line import is_in_line
+from .._values.pushback import Breaker
+from .alarm import Timers
+from .feedback import Failure, Feedback
+from .keys import KeyState
+from .ticket import SUCCEEDED, Counts, Submitter, Ticket
+
+if TYPE_CHECKING:
+    from .scheduler import Scheduler
+
+
+class Moves(NamedTuple):
+    """Steps of the scheduler's that do not commit. Each is also given the time."""
+
+    move_cap: Callable[[Counts | KeyState, float, float], None]
+    update_halted: Callable[[Submitter, float], None]
+    recall: Callable[[Feedback, float], None]  # all that it has let in and that has not begun
+    reject: Callable[[Feedback, float], None]  # all that wait for it, but for its probe
+
+
+class Learner:
+    def __init__(
+        self, scheduler: Scheduler, timers: Timers, moves: Moves, breaker: Breaker | None
+    ) -> None:
+        self._scheduler, self._total = scheduler, scheduler.total
+        self._timers, self._moves, self._breaker = timers, moves, breaker
+
+    def feedback_of(self, scope: Counts | KeyState) -> Feedback:
+        if scope.feedback is None:
+            scope.feedback = Feedback(scope, self._breaker)
+        return scope.feedback
+
+    def feedbacks(self, ticket: Ticket) -> list[Feedback]:
+        """Those that apply to a ticket, the narrowest first."""
+        scopes = ticket.key_state, ticket.submitter, self._total
+        return [each.feedback for each in scopes if each is not None and each.feedback is not None]
+
+    def open_circuit(self, ticket: Ticket) -> Feedback | None:
+        return next((each for each in self.feedbacks(ticket) if each.circuit.is_open), None)
+
+    # Before an attempt
+
+    def refusal(self, ticket: Ticket, now: float) -> Exception | None:
+        """Why a new ticket is not even to wait, if it is not."""
+        for feedback in self.feedbacks(ticket):
+            if feedback.circuit.is_open:
+                if feedback.circuit.has_given_up(now) and feedback.opens_at() > now:
+                    return feedback.refusal()
+                self._look_by(feedback.next_look(now), feedback)
+        return None
+
+    def let_in(self, ticket: Ticket, now: float) -> None:
+        """The ticket has just been granted, or has begun asking."""
+        for feedback in self.feedbacks(ticket):
+            scope = feedback.scope
+            in_flight = len(scope.holders) if isinstance(scope, KeyState) else scope.used
+            feedback.let_in(ticket, now, in_flight)
+            if (opens := feedback.opens_at()) > now:
+                if isinstance(scope, Submitter):
+                    self._moves.update_halted(scope, now)
+                # With a probe under way, any others that had hoped to be it may have to go.
+                self._look_by(now if opens == math.inf else feedback.next_look(now), feedback)
+
+    def take_back(self, ticket: Ticket, now: float) -> None:
+        """Undo `let_in`, for a ticket that has not begun."""
+        for feedback in self.feedbacks(ticket):
+            feedback.let_go(ticket, ran=False)
+            if feedback.circuit.is_open:
+                self._look_by(now, feedback)
+
+    # After it
+
+    def failed(self, ticket: Ticket, failure: Failure) -> bool:
+        """`ended` must follow. Return whether an `Adaptive` takes the blame for the failure."""
+        now, in_outage = self._scheduler.clock.now(), self.open_circuit(ticket) is not None
+        if failure.down and ticket.key_state is not None:
+            self.feedback_of(ticket.key_state).down(ticket, failure, now)
+        elif failure.down:
+            for feedback in self.feedbacks(ticket):
+                if feedback.breaker is not None or feedback in failure.overloads:
+                    feedback.down(ticket, failure, now)
+        tuned = () if in_outage else failure.overloads  # an outage says nothing about the limit
+        blamed = [each.overloaded(ticket, failure, now) for each in tuned]
+        return any(blamed)
+
+    def ended(self, ticket: Ticket, state: str, now: float) -> list[Feedback]:
+        """Return those that are to be heeded, once the ticket has let go of its slot."""
+        feedbacks = self.feedbacks(ticket)
+        if state == SUCCEEDED:
+            ends_outage = any(each.circuit.probes_failed for each in feedbacks)
+            for feedback in feedbacks:
+                feedback.succeeded(ticket, now, ends_outage)
+        else:
+            for feedback in feedbacks:
+                feedback.let_go(ticket, ran=True)
+        return feedbacks
+
+    # A map's short cut, for jobs without keys: see `Scheduler.may_reuse`
+
+    def may_reuse(self, ticket: Ticket) -> bool:
+        for feedback in (ticket.submitter.feedback, self._total.feedback):
+            if feedback is not None and (feedback.circuit.is_open or feedback.paced):
+                return False
+        return True
+
+    def reuse(self, ticket: Ticket, now: float) -> bool:
+        """A success and the next start in one. Return whether there is anything to commit."""
+        changed = False
+        for scope in (ticket.submitter, self._total):
+            if (feedback := scope.feedback) is not None and feedback.renew(ticket, now, scope.used):
+                self.heed(feedback, now)
+                changed = True
+        return changed
+
+    # Verdicts
+
+    def heed(self, feedback: Feedback, now: float) -> None:
+        """Bring the tickets into line with what has been learnt, and with the time."""
+        scope, tuner = feedback.scope, feedback.tuner
+        if tuner is not None and tuner.limit != feedback.limit:
+            feedback.limit = tuner.limit
+            self._moves.move_cap(scope, tuner.limit, now)
+            self._scheduler.reporter.tell_limit(feedback)
+        if feedback.circuit.is_open or feedback.was_open:
+            self._heed_circuit(feedback, now)
+        if isinstance(scope, Submitter):
+            self._moves.update_halted(scope, now)
+        elif isinstance(scope, KeyState):
+            self._scheduler.order.reopen(scope)
+        self.stop_looking(feedback)
+        self._look_by(feedback.next_look(now), feedback)
+
+    def _heed_circuit(self, feedback: Feedback, now: float) -> None:
+        circuit = feedback.circuit
+        if circuit.is_open and not feedback.was_open:
+            self._moves.recall(feedback, now)
+        feedback.was_open = circuit.is_open
+        self._scheduler.reporter.tell_circuit(feedback)
+        if not circuit.is_open:
+            for rejoin in list(feedback.benched.values()):
+                rejoin()
+        elif circuit.has_given_up(now) and circuit.allows_at > now:
+            self._moves.reject(feedback, now)
+        elif feedback.bench_due_at() <= now:
+            feedback.took_from_bench_at = now
+            next(iter(feedback.benched.values()))()
+
+    def _look_by(self, when: float, feedback: Feedback) -> None:
+        def look() -> None:
+            self.heed(feedback, self._scheduler.clock.now())
+
+        timer = feedback.timer
+        if when < (timer[0] if timer is not None and is_in_line(timer) else math.inf):
+            self.stop_looking(feedback)
+            feedback.timer = self._timers.at(when, look)
+
+    def stop_looking(self, feedback: Feedback) -> None:
+        if feedback.timer is not None:
+            self._timers.cancel(feedback.timer)
+            feedback.timer = None
