@@ -760,8 +760,8 @@ class Scheduler:
             return
         self._choose_cap(scope, cap, now := self.clock.now())
         submitters = [each for each in self.submitters if scope in (each, self.total)]
-        for submitter in submitters if isinstance(cap, Adaptive) else ():
-            submitter.on_changed(None)  # its `most` is new, even if its cap is not
+        if isinstance(cap, Adaptive):  # their `most` is new, even if their cap is not
+            self._follow_cap(self.submitters)
         if self._heaviest > 1:
             self._withdraw_unfit(submitters, now)
         self._commit(now)

@@ -8,6 +8,7 @@ import asyncio
 import math
 import os
 import random
+import typing
 from collections import Counter
 from contextlib import suppress
 from itertools import count
@@ -17,6 +18,8 @@ import pytest
 from loops import BACKENDS, now, on_trio, run, settle
 
 from runpool import (
+    Adaptive,
+    Breaker,
     Bucket,
     JobCancelled,
     Limiter,
@@ -24,16 +27,19 @@ from runpool import (
     QueueClosed,
     QueueFull,
     Rate,
+    Rejected,
     Retry,
     RetryAfter,
     for_each,
     map_settled,
     stream_settled,
 )
+from runpool._values.events import EventKind
 
 SEEDS = 2 * int(os.environ.get("EXAMPLES", 100))
 STEPS = 25
 TICK = 0.25
+ADAPTIVE = Adaptive(max=6, on=OSError)
 
 # For each event, the states that its job may be in, and the state that it leaves the job in.
 GRAMMAR = {
@@ -43,6 +49,7 @@ GRAMMAR = {
     "succeeded": (["running"], "over"),
     "failed": (["running", "waiting", "new"], "over"),  # new: its options were at fault
     "cancelled": (["running", "waiting"], "over"),
+    "rejected": (["waiting", "new"], "over"),
 }
 
 
@@ -59,6 +66,10 @@ class Witness:
 
     def follow_job(self, event):
         job, (before, after) = event.job, GRAMMAR[event.kind]
+        if job is None:
+            assert isinstance(event.error, QueueFull)
+            return
+        assert event.key == job.key
         name = job.id or (job.priority, job.index) if job.id or job.priority else None
         assert name not in self.endings, f"{event} came after its job had ended"
         if event.kind not in ("queued", "started"):  # only an attempt that began has a run time
@@ -67,6 +78,8 @@ class Witness:
             ]
         if event.kind == "failed" and name is None and event.run_time is None:
             before = ["new"]  # a nameless job is a light one, which always fits once it is queued
+        if event.kind == "rejected" and getattr(event.error, "reason", "full") == "full":
+            before = ["new"]
         state = next((s for s in before if s == "new" or self.jobs[name, job.attempt, s]), None)
         assert state is not None, f"{event} is out of turn"
         if state == "new":
@@ -77,15 +90,21 @@ class Witness:
         if after != "over":
             self.jobs[name, job.attempt + (event.kind == "retrying"), after] += 1
         elif name is not None:
-            self.endings[name] = event.kind
+            self.endings[name] = event.kind.replace("rejected", "failed")
         if after == "waiting":
             self.owed = {"empty", "idle"}
-        assert (event.error is not None) == (event.kind in ("failed", "retrying")), event
+        assert (event.error is not None) == (event.kind in ("failed", "retrying", "rejected")), (
+            event
+        )
 
     def follow_level(self, event):
         if event.kind in ("empty", "idle"):
             assert event.kind in self.owed, f"{event.kind} came twice"
             self.owed.remove(event.kind)
+        elif event.kind == "limit_changed":
+            assert 1 <= event.limit <= 6
+        elif event.kind.startswith("breaker"):
+            assert (event.error is None) == (event.kind == "breaker_closed")
         else:
             assert event.kind == ("rate_cleared" if self.rate_limited else "rate_limited")
             self.rate_limited = not self.rate_limited
@@ -97,7 +116,7 @@ class Witness:
         self.judged, stats = len(self.events), self.source.statistics()
         states = Counter(state for _, _, state in self.jobs.elements())
         assert (states["waiting"], states["running"]) == (stats.pending, stats.active)
-        for kind in ("succeeded", "failed", "cancelled"):
+        for kind in ("succeeded", "failed", "cancelled", "rejected"):
             assert self.kinds[kind] == getattr(stats, kind), kind
         assert ("empty" in self.owed) == (stats.pending > 0)
         assert ("idle" in self.owed) == (stats.pending + stats.active > 0)
@@ -116,10 +135,13 @@ class History:
         self.random, self.numbers = random.Random(seed), count(1)
         self.counts_tokens = self.chance(0.2)
         self.limit = Limiter(
-            self.pick(1, 2, 3, math.inf),
+            self.pick(1, 2, 3, math.inf, ADAPTIVE),
             rate=self.rates(),
-            per_key=self.pick(None, 1, 2),
-            per_key_rate=self.pick(None, None, Rate(1, per=1)),
+            per_key=self.per_key(),
+            per_key_rate=self.per_key_rate(),
+            breaker=self.pick(None, Breaker(OSError, failures=1, give_up=self.pick(0, 2, 9))),
+            max_pending=self.pick(None, None, 1),
+            max_wait=self.pick(None, None, 1),
         )
         # Not everything has a subscriber, since one's notifications can cover for another's.
         self.witness = Witness(self.limit) if self.chance(0.7) else None
@@ -138,6 +160,12 @@ class History:
         starts = [Rate(2, per=1), Rate(2, smooth=True), Rate(1, from_finish=True), Bucket(2, 1)]
         tokens = [Rate(4, unit="tokens")] if self.counts_tokens else []
         return tokens + ([self.pick(*starts)] if self.chance(0.5) else [])
+
+    def per_key(self):
+        return self.pick(None, 1, 2, {"a": 1}.get, ADAPTIVE)
+
+    def per_key_rate(self):
+        return self.pick(None, None, Rate(1, per=1), {"b": Rate(2, per=1)}.get)
 
     # Jobs
 
@@ -159,8 +187,7 @@ class History:
     def slot_options(self):
         """The priority's fraction is unique, and names the job in its events."""
         options = {"priority": self.pick(0, 1) + next(self.numbers) / 1024}
-        if self.chance(0.4):
-            options["key"] = self.pick("a", "b")
+        options["key"] = self.pick(None, None, None, "a", "b")
         if self.chance(0.2):
             options["weight"] = self.pick(2, 3)
         if self.counts_tokens:
@@ -169,7 +196,7 @@ class History:
 
     def job_options(self):
         if self.chance(0.2):
-            return {}
+            return {"key": None}
         options = self.slot_options()
         if self.chance(0.4):
             options["retry"] = Retry(3, backoff=self.pick(0, TICK, 1), jitter=False)
@@ -181,7 +208,7 @@ class History:
 
     def start(self, fn, *args, scope=None, **options):
         async def task():
-            expected = OSError, RetryAfter, ValueError, ZeroDivisionError, JobCancelled
+            expected = OSError, RetryAfter, ValueError, ZeroDivisionError, JobCancelled, Rejected
             with scope, suppress(*expected, anyio.WouldBlock, QueueClosed):
                 await fn(*args, **options)
             self.busy -= 1
@@ -211,7 +238,7 @@ class History:
                     if each.index == 3:
                         break
 
-        options = {"limiter": self.limit, "concurrency": self.pick(None, 1, 2)}
+        options = {"limiter": self.limit, "concurrency": self.pick(None, 1, 2, ADAPTIVE)}
         kind, items = self.pick(for_each, map_settled, stream), range(self.pick(1, 3, 6))
         self.start(kind, self.body(), items, **options, **self.job_options())
 
@@ -225,6 +252,13 @@ class History:
     def set_rate(self):
         self.limit.rate = self.rates()
 
+    def set_key_limits(self):
+        self.limit.per_key, self.limit.per_key_rate = self.per_key(), self.per_key_rate()
+
+    def pause_key(self):
+        self.limit.pause(self.pick(TICK, 5), key="a")
+        self.limit.resume(key=self.pick("a", "b", "b"))
+
     # Actions on the limiter or a queue
 
     def either(self):
@@ -237,7 +271,7 @@ class History:
         self.either().resume()
 
     def resize(self):
-        self.either().concurrency = self.pick(1, 2, 4)
+        self.either().concurrency = self.pick(1, 2, 4, ADAPTIVE)
 
     # Actions on a queue
 
@@ -249,7 +283,7 @@ class History:
 
         shared = self.chance(0.8)
         queue = Queue(
-            self.pick(None, 1, 2),
+            self.pick(None, 1, 2, ADAPTIVE),
             limiter=self.limit if shared else None,
             max_pending=self.pick(None, None, 2),
             overflow=self.pick("raise", "evict"),
@@ -361,6 +395,7 @@ ACTIONS = [
     *[History.call, History.block, History.add] * 3,
     *[History.batch, History.cancel_caller, History.clear_limiter, History.set_rate],
     *[History.pause, History.resume, History.resize, History.watch],
+    *[History.set_key_limits, History.pause_key],
     *[History.cancel_job, History.reprioritize, History.clear_jobs, History.close_queue],
 ]
 
@@ -374,4 +409,4 @@ def test_events_tell_the_whole_story(backend):
         except BaseException as error:
             error.add_note(f"the seed was {seed}")
             raise
-    assert set(seen) == {*GRAMMAR, "empty", "idle", "rate_limited", "rate_cleared"}
+    assert set(seen) == set(typing.get_args(EventKind))

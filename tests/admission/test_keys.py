@@ -124,7 +124,7 @@ async def test_idle_keys_are_forgotten(clock, rate, next_use):
     limit = Limiter(per_key=1, per_key_rate=rate)
     await for_each(echo, range(300), limiter=limit, key=lambda _: Key())
     await anyio.sleep(10)
-    await limit.run(echo) if next_use == "run" else limit.statistics()
+    await limit.run(echo, key=None) if next_use == "run" else limit.statistics()
     gc.collect()
     assert not any(type(each) is Key for each in gc.get_objects())
     assert idle(limit)
@@ -132,8 +132,8 @@ async def test_idle_keys_are_forgotten(clock, rate, next_use):
 
 async def test_a_per_key_rate_checks_the_cost_of_keyed_jobs_only(clock):
     limit = Limiter(per_key_rate=Rate(5, unit="tokens"))
-    await limit.run(echo, priority=1)
-    await limit.run(echo, cost={"tokens": 9})
+    await limit.run(echo, key=None)
+    await limit.run(echo, key=None, cost={"tokens": 9})
     for cost, message in [(None, "a rate counts"), ({"tokens": 9}, "never fit")]:
         with pytest.raises(ValueError, match=message):
             await limit.run(echo, key="k", cost=cost)
@@ -153,9 +153,9 @@ async def test_priority_holds_at_a_key_whose_next_job_waits_for_room_in_its_queu
 async def test_a_heavy_job_stops_its_queue_only_while_its_key_is_free(clock):
     limit, probe = Limiter(per_key=1), Probe()
     async with Queue(2, limiter=limit) as queue:
-        queue.add(anyio.sleep, 100)
+        queue.add(anyio.sleep, 100, key=None)
         queue.add(echo, key="a", weight=2)
-        queue.add(probe)
+        queue.add(probe, key=None)
         await anyio.sleep(1)
         await limit.run(anyio.sleep, 200, key="a")
     assert probe.times == [1]

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from loops import BACKENDS, now, run, settle
 
-from runpool import Bucket, Limiter, Queue, Rate
+from runpool import Bucket, Limiter, Queue, Rate, Rejected
 
 SIZE = 4  # no cost is larger, and no rate with a unit is smaller
 
@@ -33,6 +33,7 @@ class Job:
     start: float | None = None
     end: float | None = None
     gone: bool = False
+    rejected: bool = False
 
 
 def rates(units):
@@ -55,6 +56,14 @@ def rates(units):
             st.integers(1, 3),
             st.integers(1, 3),
         ),
+        st.builds(
+            lambda unit, size, gap: Rate(
+                n := size + (SIZE if unit else 0), n * gap, unit=unit, smooth=True
+            ),
+            units,
+            st.integers(1, 3),
+            st.integers(1, 2),
+        ),
     )
 
 
@@ -70,10 +79,16 @@ JOBS = st.builds(
     way=st.sampled_from(["run", "slot", "queue"]),
 )
 RATES = st.lists(rates(st.sampled_from([None, "tokens"])), max_size=2)
+
+
+def by_key(values):
+    return st.fixed_dictionaries({"a": values, "b": values})
+
+
 CHANGES = st.lists(
     st.tuples(
         st.integers(0, 12),
-        st.sampled_from(["concurrency", "pause", "limit"]),
+        st.sampled_from(["concurrency", "pause", "limit", "per_key", "pause_key"]),
         st.integers(1, 4),
     ),
     max_size=3,
@@ -88,6 +103,9 @@ def room(rate, started, time):
     """What `rate` has left at `time`, after the `started` jobs."""
     if isinstance(rate, Rate):
         stamps = [(job.end if rate.from_finish else job.start, job) for job in started]
+        gap = rate.per / rate.limit
+        if rate.smooth and any(job.start + amount(rate, job) * gap > time for job in started):
+            return 0
         counted = [job for stamp, job in stamps if stamp is None or stamp + rate.per > time]
         return rate.limit - sum(amount(rate, job) for job in counted)
     level, step_at = rate.capacity, None
@@ -105,7 +123,7 @@ class Model:
     def __init__(self, cap, rate, per_key, per_key_rate):
         self.cap, self.per_key, self.per_key_rate = cap, per_key, per_key_rate
         self.rate = [Rate(10**6, unit="tokens"), *rate]
-        self.paused_until = 0
+        self.paused_until = self.a_paused_until = 0
         self.started, self.arrived = [], []
 
     def running(self):
@@ -117,8 +135,11 @@ class Model:
     def key_allows(self, job):
         same = [other for other in self.started if other.key == job.key]
         running = sum(other.end is None for other in same)
+        if job.key == "a" and now() < self.a_paused_until:
+            return False
         return job.key is None or (
-            running < self.per_key and self.fits(job, self.per_key_rate, same)
+            running < (self.per_key[job.key] or math.inf)
+            and self.fits(job, self.per_key_rate[job.key], same)
         )
 
     def allows(self, job):
@@ -127,19 +148,27 @@ class Model:
             return False
         return self.fits(job, self.rate, self.started)
 
+    def waiting(self):
+        return [job for job in self.arrived if job.start is None and not job.gone]
+
+    def waiting_callers(self):
+        return [job for job in self.waiting() if job.way != "queue"]
+
     def first_in_line(self):
-        waiting = [job for job in self.arrived if job.start is None and not job.gone]
         closed = set()
-        for job in sorted(waiting, key=lambda job: (-job.priority, job.order)):
+        for job in sorted(self.waiting(), key=lambda job: (-job.priority, job.order)):
             if job.key not in closed and self.key_allows(job):
                 return job
             closed.add(job.key)
         return None
 
 
-async def play(jobs, cap, rate, per_key, per_key_rate, changes):
+async def play(jobs, cap, rate, per_key, per_key_rate, changes, max_pending, max_wait):
     model = Model(cap, rate, per_key, per_key_rate)
-    limit = Limiter(cap, rate=model.rate, per_key=per_key, per_key_rate=per_key_rate)
+    options = {"max_pending": max_pending, "max_wait": max_wait}
+    for name, values in {"per_key": per_key, "per_key_rate": per_key_rate}.items():
+        options[name] = values["a"] if values["a"] == values["b"] else values.get
+    limit = Limiter(cap, rate=model.rate, **options)
     scopes = {job: anyio.CancelScope() for job in jobs}
 
     async def work(job):
@@ -167,6 +196,13 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes):
                     await (handle := queue.add(work, job, **options))
             except ValueError:
                 assert job.weight > model.cap
+            except Rejected as refusal:
+                job.rejected = True
+                if refusal.reason == "waited":
+                    assert now() == job.arrives + max_wait
+                else:
+                    assert now() == job.arrives and len(model.waiting_callers()) > max_pending
+                    assert model.first_in_line() is not job or not model.allows(job)
         if handle is not None:
             handle.cancel()
         job.gone = True
@@ -177,7 +213,13 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes):
         elif what == "pause":
             model.paused_until = max(model.paused_until, now() + value)
             limit.pause(value)
-        elif isinstance(old := model.rate[-1], Rate):
+        elif what == "per_key":
+            model.per_key = {"a": value, "b": None}
+            limit.per_key = model.per_key.get
+        elif what == "pause_key":
+            model.a_paused_until = max(model.a_paused_until, now() + value)
+            limit.pause(value, key="a")
+        elif isinstance(old := model.rate[-1], Rate) and not old.smooth:
             size = value + (SIZE if old.unit else 0)
             model.rate[-1] = Rate(size, old.per, unit=old.unit, from_finish=old.from_finish)
             limit.rate = model.rate
@@ -187,11 +229,12 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes):
 
     queue = Queue(math.inf, limiter=limit, on_error=on_error)
     async with queue, anyio.create_task_group() as group:
-        for second in range(300):
+        for second in range(600):
             for _, what, value in (each for each in changes if each[0] == second):
                 change(what, value)
             for job in jobs:
                 if job.arrives == second:
+                    await settle()
                     group.start_soon(submit, job)
                     await settle()
                 if job.cancelled == second:
@@ -200,12 +243,16 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes):
             first = model.first_in_line()
             assert first is None or not model.allows(first), "a job waits that could start"
             assert limit.active_count == len(model.running())
+            callers = model.waiting_callers()
+            assert max_pending is None or len(callers) <= max_pending
+            assert all(now() < job.arrives + (max_wait or math.inf) for job in callers)
             if all(job.gone for job in jobs):
                 break
             await anyio.sleep(0.5)
         assert all(job.gone for job in jobs)
     assert idle(limit)
-    assert all(job.start is not None or job.cancelled is not None or job.weight > 1 for job in jobs)
+    for job in jobs:
+        assert job.start is not None or job.cancelled is not None or job.weight > 1 or job.rejected
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -213,11 +260,12 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes):
     jobs=st.lists(JOBS, min_size=5, max_size=16),
     cap=st.integers(1, 5),
     rate=RATES,
-    per_key=st.sampled_from([1, 2, math.inf]),
-    per_key_rate=RATES,
+    per_key=by_key(st.sampled_from([1, 2, None])),
+    per_key_rate=by_key(RATES),
     changes=CHANGES,
+    shedding=st.tuples(st.none() | st.integers(0, 3), st.none() | st.integers(1, 5)),
 )
 def test_no_limit_is_exceeded_no_job_waits_in_vain_and_nothing_stays_held(
-    backend, jobs, cap, rate, per_key, per_key_rate, changes
+    backend, jobs, cap, rate, per_key, per_key_rate, changes, shedding
 ):
-    run(backend, play, jobs, cap, rate, per_key, per_key_rate, changes)
+    run(backend, play, jobs, cap, rate, per_key, per_key_rate, changes, *shedding)

@@ -306,9 +306,9 @@ async def test_a_first_rate_counts_a_job_that_a_worker_went_straight_on_to(clock
 
 async def test_a_new_overall_rate_counts_the_cost_of_a_running_job(clock):
     limit = Limiter(per_key_rate=Rate(99, unit="tokens"))
-    async with limit.slot(cost=tokens(5)):
+    async with limit.slot(key=None, cost=tokens(5)):
         limit.rate = Rate(5, per=10, unit="tokens")
-    await limit.run(echo, cost=tokens(1))
+    await limit.run(echo, key=None, cost=tokens(1))
     assert now() == 10
 
 

@@ -170,7 +170,8 @@ async def test_add_all_adds_all_or_none(clock, paused):
         for count in (10, fit + 1):
             with pytest.raises(QueueFull):
                 group.add_all([probe] * count)
-        assert (group.total, queue.jobs(), events) == (0, [], [])
+        assert (group.total, queue.jobs()) == (0, [])
+        assert [event.kind for event in events] == ["rejected"] * (10 + fit + 1)
         group.add_all([probe] * fit)
         queue.resume()
     assert len(probe.starts) == fit

@@ -211,8 +211,8 @@ async def test_a_slot_that_will_not_wait(clock):
         with pytest.raises(anyio.WouldBlock):
             async with limit.slot(wait=False):
                 pass
-        assert events == []
-    assert limit.statistics() == Statistics(0, 0, 1, 0, 0, False, False, False)
+        assert [event.kind for event in events] == ["rejected"]
+    assert limit.statistics() == Statistics(0, 0, 1, 0, 0, False, False, False, rejected=1)
 
 
 async def test_a_slot_serves_one_block_at_a_time(clock):

@@ -66,7 +66,7 @@ def assigned(tree):
 
 OWNERS = {
     "_admission/scheduler.py": {
-        *(set(Counts.__slots__) - {"audience"}),
+        *(set(Counts.__slots__) - {"audience", "feedback"}),
         *["state", "attempt", "started", "since", "seq", "task", "key_state", "index", "rank"],
         *["cap", "paused", "pause_timer", "follows_limiter", "ceiling", "halted", "first_cap"],
     },
@@ -78,7 +78,8 @@ OWNERS = {
         "closed_from",
         "rate_limited_keys",
     },
-    "_admission/limits.py": {"paused_until"},
+    "_admission/limits.py": {"paused_until", "meters"},
+    "_admission/learning.py": {"feedback", "was_open", "limit"},
 }
 
 

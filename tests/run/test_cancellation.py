@@ -12,10 +12,13 @@ from sweep import WAYS, cancel_after, sweep
 
 from runpool import (
     Aborted,
+    Adaptive,
+    Breaker,
     JobCancelled,
     Limiter,
     Queue,
     Rate,
+    Rejected,
     Retry,
     RetryAfter,
     current_job,
@@ -30,9 +33,9 @@ RETRY = Retry(backoff=1, jitter=False)
 
 
 class World:
-    def __init__(self, adopted):
+    def __init__(self, adopted, **options):
         self.tokens = anyio.CapacityLimiter(2) if adopted else None
-        self.limit = Limiter(self.tokens or 2, rate=Rate(3), per_key=1)
+        self.limit = Limiter(self.tokens or 2, rate=Rate(3), per_key=1, **options)
         self.running = self.started = self.reading = 0
         self.started_when_cancelled = None
         self.returned, self.seen = [], []
@@ -91,7 +94,7 @@ async def a_plain_map(w):
 
 
 async def a_map_with_clean_up(w):
-    await map_settled(w.tidy, w.source(), limiter=w.limit, on_settled=w.record)
+    await map_settled(w.tidy, w.source(), limiter=w.limit, key=None, on_settled=w.record)
 
 
 async def a_map_with_every_option(w):
@@ -100,30 +103,34 @@ async def a_map_with_every_option(w):
 
 async def an_aborted_map(w):
     with contextlib.suppress(Aborted):
-        await for_each(w.job, [1] * 9, limiter=w.limit, cancel_scope=anyio.move_on_after(1.25))
+        await for_each(
+            w.job, [1] * 9, limiter=w.limit, key=None, cancel_scope=anyio.move_on_after(1.25)
+        )
 
 
 async def nested_maps(w):
-    await for_each(lambda _: for_each(w.limit(w.job), range(2)), range(2))
+    await for_each(lambda _: for_each(w.limit(w.job, key=None), range(2)), range(2))
 
 
 async def a_wrapper(w):
     await w.limit(w.flaky, retry=RETRY, timeout=5, key="k")(1)
-    await w.limit.run(w.flaky, retry=RETRY)
+    await w.limit.run(w.flaky, key=None, retry=RETRY)
 
 
 async def blocks(w):
+    w.limit.per_key = None
     async with w.limit:
+        w.limit.per_key = 1
         await w.job(1)
     async with w.limit.slot(key="k"):
         await w.job()
     with contextlib.suppress(anyio.WouldBlock):
-        async with w.limit.slot(wait=False):
+        async with w.limit.slot(key=None, wait=False):
             await w.job()
 
 
 async def an_ordered_stream(w):
-    async with stream_concurrent(w.job, w.source(), limiter=w.limit, buffer=2) as results:
+    async with stream_concurrent(w.job, w.source(), limiter=w.limit, key=None, buffer=2) as results:
         assert [each async for each in results] == [0, 1, 2, 3]
 
 
@@ -135,11 +142,11 @@ async def a_stream_left_early(w):
 
 async def a_queue(w):
     async with Queue(limiter=w.limit, max_pending=1, retry=RETRY) as queue:
-        jobs = [await queue.put(w.job, item) for item in range(4)]
+        jobs = [await queue.put(w.job, item, key=None) for item in range(4)]
         await queue.wait_until(lambda stats: stats.pending == 0)
         await jobs[-1]
         await queue.join()
-        queue.add(w.flaky)
+        queue.add(w.flaky, key=None)
 
 
 async def a_group(w):
@@ -153,7 +160,43 @@ async def a_group(w):
         await queue.group().add_all([w.job]).settled()
 
 
+async def probes(w):
+    async def down_at_first(item):
+        await w.job(0)
+        if now() < 2:
+            raise ConnectionError
+
+    await for_each(down_at_first, range(2), limiter=w.limit, key=None, retry=RETRY)
+
+
+async def probes_of_a_key(w):
+    async def down_twice():
+        await w.job(0)
+        if current_job().attempt < 3:
+            raise ConnectionError
+
+    await w.limit.run(down_twice, key="k", retry=RETRY)
+
+
+async def an_adaptive_map(w):
+    await for_each(w.flaky, range(3), concurrency=Adaptive(max=2, on=OSError), retry=RETRY)
+
+
+async def bounded_waits(w):
+    w.limit.pause(1, key="b")
+    with contextlib.suppress(Rejected):
+        await w.limit.run(w.job, key="b")
+    await w.limit.run(w.job, key="b")
+
+
+OPTIONS = {
+    probes: {"breaker": Breaker(ConnectionError, failures=1)},
+    probes_of_a_key: {"breaker": Breaker(ConnectionError, failures=1)},
+    bounded_waits: {"max_wait": 0.75, "max_pending": 2},
+}
 SCENARIOS = [
+    *OPTIONS,
+    an_adaptive_map,
     a_plain_map,
     a_map_with_clean_up,
     a_map_with_every_option,
@@ -177,7 +220,7 @@ HAVE_A_BODY = {an_ordered_stream, a_stream_left_early, a_queue, a_group}
 )
 def test_nothing_is_left_behind(backend, way, scenario, adopted):
     async def trial(steps):
-        w = World(adopted)
+        w = World(adopted, **OPTIONS.get(scenario, {}))
 
         async def guarded():
             try:
@@ -201,8 +244,12 @@ def test_nothing_is_left_behind(backend, way, scenario, adopted):
         if not finished and not (way.startswith("task") and scenario in HAVE_A_BODY):
             assert w.started == w.started_when_cancelled, "a job started after the cancellation"
         await anyio.sleep(5)
+        for key in (None, "k"):  # a cancelled probe must not leave a breaker stuck
+            with anyio.fail_after(0.125):
+                await w.limit.run(anyio.sleep, 0, key=key)
+        await anyio.sleep(1)
         start, before = now(), task_count()
-        await for_each(anyio.sleep, [1, 1], limiter=w.limit)
+        await for_each(anyio.sleep, [1, 1], limiter=w.limit, key=None)
         assert (now() - start, task_count()) == (1, before), "capacity was lost"
         return finished
 

@@ -330,7 +330,8 @@ def test_a_soak_with_a_tiny_switch_interval(threads):
         for _ in range(int(os.environ.get("EXAMPLES", 100)) // 2):
             match choices.randrange(8):
                 case 0:
-                    block(limit, gauge)
+                    with limit.slot(key=None):
+                        gauge()
                 case 1:
                     limit.run(gauge, 0.001, 3, weight=3, key=choices.randrange(2))
                 case 2:

@@ -122,9 +122,9 @@ async def test_the_flags_describe_the_one_who_is_asked(clock):
             return [(s.rate_limited, s.saturated) for s in (a.statistics(), b.statistics())]
 
         for queue in (a, a):
-            queue.add(anyio.sleep, 0.5, cost={"t": 2})
+            queue.add(anyio.sleep, 0.5, key=None, cost={"t": 2})
         assert flags() == [(False, True), (False, False)]
-        b.add(echo, cost={"t": 5})
+        b.add(echo, key=None, cost={"t": 5})
         assert flags() == [(False, True), (True, True)]
         await anyio.sleep(5)
         for _ in range(2):
@@ -157,7 +157,7 @@ async def test_a_block_that_cannot_wait_and_loses_its_grant_was_never_a_job(asyn
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(block)
         tasks.start_soon(pause)
-    assert events == []
+    assert events == [("rejected", 0)]
 
 
 async def test_a_subscriber_from_before_the_first_use_hears_of_the_rate(clock):

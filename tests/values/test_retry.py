@@ -187,14 +187,14 @@ async def test_a_retryable_error_raised_while_a_failure_stops_the_batch_is_noted
         await for_each(job, [1, 2], retry=Retry(on=OSError))
 
 
-async def test_a_map_reads_on_when_its_retries_end_their_backoff_but_wait_for_a_key(clock):
+async def test_a_map_reads_on_while_the_jobs_of_one_key_back_off(clock):
     async def job(item):
         await (fails_once(probe) if item == "a" else probe)(item)
 
     probe, limit = Probe(0), Limiter(per_key_rate=Rate(4, per=1000))
     retry = Retry(backoff=1, jitter=False)
     await for_each(job, "aaaab", limiter=limit, concurrency=1, key=str, retry=retry)
-    assert ("b", 1) in probe.starts
+    assert ("b", 0) in probe.starts
 
 
 @pytest.mark.parametrize(
