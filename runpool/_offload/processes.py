@@ -1,100 +1,190 @@
-"""`in_process`: a CPU-bound function as a job function."""
+"""`in_process`: a CPU-bound function as a job function.
+
+A `ProcessPoolExecutor` cannot stop one job, and one crash fails them all. So here each call has a
+worker process to itself, talks to it from the calling task, and has it killed if it is cancelled.
+
+    process_pool          lends out workers, and ends idle ones
+    process_worker        one worker, from the program's side
+    process_spawning      starts it
+    process_keeper        kills it and what it has started, even once the program is dead
+    process_serving       what it runs
+    process_messages      what passes between the two
+    process_functions     how the function gets there
+    process_surroundings  whether a worker is still as good as a new one
+"""
 
 from __future__ import annotations
 
 import functools
-import os
 import pickle
 import sys
-import traceback
-from collections.abc import Callable, Coroutine
+import weakref
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import anyio
 import anyio.lowlevel
-import anyio.to_process
-import anyio.to_thread
 
+from .._admission.ticket import RUNNING
 from .._base import checks
 from .._base.errors import RunpoolError
-from .._base.raising import note
-from .._run.job import mark_cpu_bound
+from .._base.loops import protected
+from .._base.raising import note, reraise
+from .._run.callers import Call
+from .._run.job import JobRecord, mark_cpu_bound, running
+from . import process_functions as functions
+from . import process_messages as messages
+from .process_messages import ALTERED, Kind, Pieces
+from .process_pool import pool
+from .process_serving import is_importing_script
+from .process_surroundings import flush_streams
+from .process_worker import Worker
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_BROKEN = (
-    "the worker process died, or could not import your script. Whatever starts work or "
-    "reads sys.argv must be under 'if __name__ == \"__main__\":'"
-)
+_GUARD = "whatever starts work must be under 'if __name__ == \"__main__\":'"
+_BARE_CALLS = object()
 
 
 def in_process(fn: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
-    """Make a job function of a CPU-bound one, run in a worker process.
+    """Make a job function of a CPU-bound one, run in a worker process. It can be a decorator.
 
-    The process is killed on timeout or cancellation. ``fn``, its arguments and its result are
-    pickled. An error arrives with the process's traceback in its notes.
+    A timeout or cancellation kills the process, and all that it has started. The time that a
+    process takes to start does not count against ``timeout``. ``fn``, its arguments and its result
+    are pickled. An error arrives with the process's traceback in its notes, and a process that
+    dies raises ``anyio.BrokenWorkerProcess``.
 
     Raises:
         TypeError: ``fn`` cannot be sent to a process.
     """
     checks.blocking("in_process", fn)
-    if "__main__" in sys.modules:  # absent while a worker process imports the script
-        _check_sendable(fn)
+    if not is_importing_script():
+        functions.check_early(fn)
 
     @functools.wraps(fn, updated=())
     async def remote(*args: P.args, **kwargs: P.kwargs) -> R:
-        if "__main__" not in sys.modules:
-            raise RuntimeError("a worker process tried to start work as it imported the script")
-        call = _pickled((fn, args, kwargs), "an argument", "pass plain data")
-        try:
-            reply = await anyio.to_process.run_sync(
-                _serve, call, cancellable=True, limiter=anyio.CapacityLimiter(1)
-            )
-        except anyio.BrokenWorkerProcess as broken:
-            note(broken, _BROKEN)
-            raise
-        value, error = pickle.loads(reply)
-        if error is not None:
-            raise error
-        return value  # type: ignore[no-any-return]
+        return await _call(fn, args, kwargs)  # type: ignore[no-any-return]
 
+    functions.mark_wrapper(remote, fn)
     mark_cpu_bound(remote)
     return remote
 
 
-def _check_sendable(fn: object) -> None:
-    remedy = "define it at the top level of a module, or use in_thread"
-    _pickled(fn, "the function", remedy)
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    script = getattr(sys.modules["__main__"], "__file__", "")
-    if getattr(fn, "__module__", None) == "__main__" and not os.path.isfile(script):
-        raise TypeError(
-            "the function cannot be sent to a process, which has no way to import it from a "
-            f"notebook or prompt: {remedy}"
-        )
-
-
-def _pickled(value: object, what: str, remedy: str) -> bytes:
-    try:
-        return pickle.dumps(value)
-    except Exception as error:
-        raise TypeError(f"{what} cannot be sent between processes ({error}): {remedy}") from None
-
-
-def _serve(call: bytes) -> bytes:
-    """Runs in the worker process."""
-    try:
-        fn, args, kwargs = pickle.loads(call)
-        return _pickled((fn(*args, **kwargs), None), "the result", "return plain data")
-    except Exception as error:
-        frames = error.__traceback__ and error.__traceback__.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-        sent: Exception
+@protected
+async def _call(fn: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    if is_importing_script():  # an ordinary error could be stored, and the script would run on
+        sys.exit(f"runpool: a worker process imports your script, so {_GUARD}")
+    call = await _pickled_call(fn, args, kwargs)
+    module, taker = functions.module_of(fn), _taker()
+    while True:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        flush_streams()
+        worker = pool.take_idle(taker)
+        reused = worker is not None
+        if worker is None:
+            with _timeouts_paused():
+                worker = pool.start()
         try:
-            sent = pickle.loads(pickle.dumps(error))
-        except Exception:
-            sent = RunpoolError(f"{error!r} was raised in a process, and cannot be pickled")
-        note(sent, f"in the worker process:\n{text}")
-        return pickle.dumps((None, sent))
+            kind, reply = await _exchange(worker, call, module)
+            break
+        except ConnectionError:
+            with _timeouts_paused():  # it has crashed, and a timeout must not hide that
+                await _end(worker)
+        except GeneratorExit:  # the task is being destroyed, and cannot wait
+            pool.discard(worker)
+            raise
+        except BaseException:
+            await _end(worker)
+            raise
+        if not (reused and worker.left_call_unread):  # if so it died idle: take another
+            raise _broken(worker)
+    del call
+    if kind & ALTERED:
+        worker.only_for = taker
+    try:
+        value = await messages.load(reply)  # a socket in it is fetched from the worker
+    except Exception as error:
+        raise messages.unsendable("the result", error, "return plain data") from error
+    finally:
+        pool.give_back(worker)
+    if kind & ~ALTERED == Kind.RAISED:
+        reraise(_rebuilt_error(*value))
+    return value
+
+
+async def _pickled_call(fn: object, args: object, kwargs: object) -> Pieces:
+    call = functions.sendable(fn), args, kwargs
+    try:
+        return messages.dump_if_small(call) or await messages.dump_in_thread(call)
+    except Exception as error:
+        functions.check(fn)
+        raise messages.unsendable("an argument", error, "pass plain data") from None
+
+
+async def _exchange(worker: Worker, call: Pieces, module: object) -> tuple[int, Pieces]:
+    if module in worker.modules:
+        await worker.send(Kind.CALL, call)
+    else:
+        with _timeouts_paused():  # importing the function's module is part of the start
+            await worker.send(Kind.FIRST_CALL, call)
+            kind, reply = await worker.receive()
+        if kind != Kind.LOADED:
+            return kind, reply
+        worker.modules.add(module)
+    return await worker.receive()
+
+
+async def _end(worker: Worker) -> None:
+    worker.kill()
+    try:
+        await worker.ended()
+    finally:
+        pool.discard(worker)
+
+
+def _jobs() -> Iterator[JobRecord]:
+    """The running job and, if it is that of a wrapper or `limit.run`, those that await it."""
+    found = running.get()
+    while found is not None:
+        job, index = found
+        if job.state != RUNNING or job.index != index:  # this task has outlived it
+            return
+        yield job
+        found = job.context.get(running) if isinstance(job, Call) else None
+
+
+@contextmanager
+def _timeouts_paused() -> Iterator[None]:
+    with ExitStack() as pauses:
+        for job in _jobs():
+            if job.guard is not None:
+                pauses.enter_context(job.guard.timeout_paused())
+        yield
+
+
+def _taker() -> object:
+    """Stands for the map, queue or limiter that is calling."""
+    taker: object = _BARE_CALLS
+    for job in _jobs():
+        taker = weakref.ref(job.submitter)  # an idle worker must not keep a map's results alive
+    return taker
+
+
+def _broken(worker: Worker) -> anyio.BrokenWorkerProcess:
+    when = "" if worker.modules else " as it started"
+    error = anyio.BrokenWorkerProcess(f"the worker process {worker.how_it_died()}{when}")
+    if not worker.modules and (worker.exit_code or 0) >= 0:
+        note(error, f"see its standard error. Each worker imports your script, so {_GUARD}")
+    return error
+
+
+def _rebuilt_error(pickled: bytes | None, summary: str, traceback: str) -> BaseException:
+    error = None
+    with suppress(Exception):
+        error = pickled and pickle.loads(pickled)
+    if not isinstance(error, BaseException):
+        error = RunpoolError(f"{summary} was raised in a process, and cannot be pickled")
+    note(error, f"in the worker process:\n{traceback}")
+    return error

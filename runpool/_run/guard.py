@@ -21,6 +21,9 @@ from __future__ import annotations
 import asyncio
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import Enum, auto
 from gc import get_referents
 from inspect import isasyncgen
@@ -39,6 +42,12 @@ PATIENCE = 1  # seconds for which work that cannot be cancelled is waited for in
 _MOST_TURNS_TO_WAKE = 3  # of the loop, for which a job that is about to wake is left to do so
 
 
+@dataclass
+class _Pause:
+    left: float  # seconds of the timeout
+    holders: int = 0  # a job may pause its timeout from several tasks at once
+
+
 class Guard(ABC):
     """Surrounds the jobs that one task runs, until one of them is cancelled through it.
 
@@ -46,14 +55,26 @@ class Guard(ABC):
     `cancelled_from_outside` afterwards to learn whose it was.
     """
 
-    __slots__ = ("_reason", "awaited", "deadline", "stepped", "task", "timeout", "watching")
+    __slots__ = (
+        "_deadline",
+        "_pause",
+        "_reason",
+        "_time",
+        "awaited",
+        "stepped",
+        "task",
+        "timeout",
+        "watching",
+    )
 
     used: bool  # whether it has been told to cancel, or its timeout has run out
 
     def __init__(self, loop: Loop) -> None:
         self.task: Any = loop.task()
         self.timeout: float | None = None
-        self.deadline = math.inf  # by `Loop.time`
+        self._time = loop.time
+        self._deadline = math.inf  # also while the timeout is paused
+        self._pause: _Pause | None = None
         self._reason: Exception | None = None
         # Whoever steps the job sets `stepped` to it, and `awaited` to what it waits for. While
         # `watching` is true, it also calls `before_wait` each time that the job is about to wait.
@@ -76,9 +97,37 @@ class Guard(ABC):
     @abstractmethod
     def _cancel(self, within: float) -> None: ...
 
-    @abstractmethod
     def set_timeout(self, seconds: float | None) -> None:
         """Cancel the job that long from now, in place of any earlier timeout."""
+        self.timeout, self._pause = seconds, None
+        self._set_deadline(math.inf if seconds is None else self._time() + seconds)
+
+    @abstractmethod
+    def _set_deadline(self, when: float) -> None: ...
+
+    @property
+    def deadline(self) -> float:
+        """When the timeout runs out, by `Loop.time`. A paused one is taken to go on from now."""
+        return self._deadline if self._pause is None else self._time() + self._pause.left
+
+    @contextmanager
+    def timeout_paused(self) -> Iterator[None]:
+        """Leave the time spent in this block out of the timeout, unless that has run out."""
+        if self._pause is None and self._time() < self._deadline < math.inf:
+            self._pause = _Pause(self._deadline - self._time())
+            self._set_deadline(math.inf)
+        if (pause := self._pause) is None:
+            yield
+            return
+        pause.holders += 1
+        try:
+            yield
+        finally:
+            pause.holders -= 1
+            # The block may be in a task that has outlived its job, and the guard have moved on.
+            if not pause.holders and pause is self._pause:
+                self._pause = None
+                self._set_deadline(self._time() + pause.left)
 
     @property
     def reason(self) -> Exception | None:
@@ -102,14 +151,14 @@ def new_guard(loop: Loop) -> Guard:
 
 
 class _TrioGuard(Guard):
-    __slots__ = ("_cancelled", "_scope", "_time")
+    __slots__ = ("_cancelled", "_scope")
 
     def __init__(self, loop: Loop) -> None:
         import trio
 
         super().__init__(loop)
         self._scope = trio.CancelScope()
-        self._cancelled, self._time = False, loop.time
+        self._cancelled = False
 
     @protected
     async def __aenter__(self) -> Guard:
@@ -124,11 +173,8 @@ class _TrioGuard(Guard):
         self._cancelled = True
         self._scope.cancel()
 
-    def set_timeout(self, seconds: float | None) -> None:
-        self.timeout = seconds
-        self._scope.deadline = self.deadline = (
-            math.inf if seconds is None else self._time() + seconds
-        )
+    def _set_deadline(self, when: float) -> None:
+        self._scope.deadline = self._deadline = when
 
     @property
     def used(self) -> bool:  # type: ignore[override]
@@ -201,23 +247,22 @@ class _AsyncioGuard(Guard):
 
     # One timer serves job after job: it is left to ring early, and then set again.
 
-    def set_timeout(self, seconds: float | None) -> None:
-        self.timeout = seconds
-        self.deadline = math.inf if seconds is None else self._loop.time() + seconds
-        if self.deadline < self._timer_at:
+    def _set_deadline(self, when: float) -> None:
+        self._deadline = when
+        if when < self._timer_at and self._phase is not _Phase.OVER:
             self._set_timer()
 
     def _set_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer_at = self.deadline
-        self._timer = self.task.get_loop().call_at(self._loop.deadline(self.deadline), self._ring)
+        self._timer_at = self._deadline
+        self._timer = self.task.get_loop().call_at(self._loop.deadline(self._deadline), self._ring)
 
     def _ring(self) -> None:
         rang_for, self._timer_at = self._timer_at, math.inf
-        if self.deadline <= rang_for:
+        if self._deadline <= rang_for:
             self.cancel()
-        elif self.deadline < math.inf:
+        elif self._deadline < math.inf:
             self._set_timer()
 
     # Cancelling

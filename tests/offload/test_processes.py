@@ -1,20 +1,33 @@
+"""What can be sent to a process and comes back, and what counts against a timeout."""
+
+import gc
+import multiprocessing
 import os
-import subprocess
+import signal
 import sys
 import threading
+import weakref
 from functools import partial
 
+import anyio
 import blocking
+import process_jobs as jobs
 import pytest
 from helpers import notes
+from process_helpers import alive, eventually, posix_only
 
 from runpool import (
+    Limiter,
+    Queue,
     RunpoolError,
     for_each,
     in_process,
     map_concurrent,
     map_settled,
+    sync,
 )
+from runpool._base.loops import current_loop
+from runpool._run.guard import new_guard
 
 
 async def test_as_many_processes_as_were_asked_for(two_backends, tmp_path):
@@ -42,20 +55,167 @@ async def test_what_goes_wrong_in_a_process_is_explained(two_backends):
         await in_process(blocking.returns_a_lambda)(0)
     with pytest.raises(TypeError, match="an argument cannot be sent"):
         await in_process(blocking.power)(threading.Lock())
+    with pytest.raises(TypeError, match="an argument cannot be sent"):
+        await in_process(blocking.power)([bytes(1 << 20), threading.Lock()])
+    with pytest.raises(TypeError, match=r"the result cannot be sent.*not a number"):
+        await in_process(jobs.unloadable)(0)
+    with pytest.raises(SystemExit, match="4"):
+        await in_process(sys.exit)(4)
+    with pytest.raises(EOFError):
+        await in_process(input)()
 
 
-def test_a_scripts_own_function_is_sent_but_not_a_prompts(tmp_path):
-    code = (
-        "import runpool\n"
-        "def double(n): return 2 * n\n"
-        "work = runpool.in_process(double)\n"
-        "if __name__ == '__main__':\n"
-        "    print(runpool.sync.map_concurrent(work, [1, 2]))"
+def test_what_can_never_be_sent_is_refused_at_once():
+    def inner(_): ...
+
+    for fn in (inner, partial(inner), partial(abs, threading.Lock()), jobs.Scaler(inner).scale):
+        with pytest.raises(TypeError, match="the function cannot be sent"):
+            in_process(fn)
+
+
+async def test_decorators_partials_and_methods(two_backends):
+    for fn, expected in [(jobs.decorated, 2), (jobs.stacked, 3)]:
+        value, pid = await fn(1)
+        assert value == expected and pid != os.getpid()
+    scaler = jobs.Scaler(3)
+    for fn in (scaler, scaler.scale, partial(jobs.Scaler.scale, scaler)):
+        assert await in_process(fn)(2) == 6
+    assert await scaler.remotely(2) == 6
+    assert await in_process(str.upper)("a") == "A"
+
+
+async def test_connections_go_both_ways_and_no_copy_stays_open(two_backends):
+    for padding in (None, bytes(1 << 20)):
+        ours, theirs = multiprocessing.Pipe()
+        with ours:
+            with theirs, await in_process(jobs.write_to)(theirs, padding) as returned:
+                assert (ours.recv(), returned.recv()) == ("hello", "back")
+            with pytest.raises((EOFError, BrokenPipeError)):
+                assert ours.poll(20)
+                ours.recv()
+
+
+async def test_large_values_are_not_pickled_on_the_loop(real_clock, monkeypatch):
+    threads = []
+    monkeypatch.setattr(jobs.Gate, "hook", lambda: threads.append(threading.get_ident()))
+    large = [os.urandom(5 << 20), "é" * 300_000, bytearray(300_000), list(range(50_000))]
+    *back, _ = await in_process(jobs.echo)([*large, jobs.Gate()])
+    assert back == large
+    assert len(threads) == 2 and threading.get_ident() not in threads
+
+
+@posix_only
+def test_a_job_may_have_processes_of_its_own():
+    assert sync.map_concurrent(in_process(jobs.own_pools), [1]) == [(1, 1)]
+    assert sync.map_concurrent(in_process(jobs.nested), [2]) == [[2]]
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        assert sync.map_concurrent(in_process(jobs.interrupt_a_child), [0]) == [-signal.SIGINT]
+
+
+@posix_only
+async def test_a_crash_fails_its_own_job_and_says_how(two_backends):
+    ways = [None, 7, -signal.SIGKILL, None]
+    first, exited, killed, last = await map_settled(in_process(jobs.die), ways, concurrency=2)
+    assert first.value == last.value == "well"
+    assert type(exited.error) is type(killed.error) is anyio.BrokenWorkerProcess
+    assert str(exited.error) == "the worker process exited with code 7"
+    assert str(killed.error) == "the worker process was killed by SIGKILL"
+    assert "__main__" not in notes(exited.error)
+
+
+@posix_only
+async def test_a_worker_that_dies_idle_fails_nobody(two_backends):
+    pid = await in_process(jobs.pid)()
+    for noticed in (True, False):
+        os.kill(pid, signal.SIGKILL if noticed else signal.SIGSTOP)
+        if noticed:
+            eventually(lambda: not alive([pid]))  # noqa: B023
+        else:  # it dies with the call already sent
+            threading.Timer(0.1, os.kill, [pid, signal.SIGKILL]).start()
+        dead, pid = pid, await in_process(jobs.pid)()
+        assert pid != dead
+
+
+def test_calls_share_a_process_across_loops_and_threads():
+    async def calls():
+        pids = {await in_process(jobs.pid)() for _ in range(3)}
+        return pids | {await Limiter(1).run(in_process(jobs.pid), timeout=60) for _ in range(3)}
+
+    pids = anyio.run(calls) | anyio.run(calls, backend="trio")
+    assert len(pids | set(sync.map_concurrent(in_process(jobs.pid), [0]))) == 1
+
+
+def test_each_call_sees_the_programs_present_surroundings(tmp_path, monkeypatch):
+    look = partial(sync.map_concurrent, in_process(jobs.look), [0])
+    assert look() == [jobs.look()]
+    for change in [
+        partial(monkeypatch.chdir, tmp_path),
+        partial(monkeypatch.setenv, "COLOUR", "red"),
+        partial(monkeypatch.setattr, sys, "path", [*sys.path, str(tmp_path)]),
+        partial(monkeypatch.setattr, sys, "argv", [sys.argv[0], "--fast"]),
+    ]:
+        change()
+        assert look() == [jobs.look()]
+
+
+def test_what_a_job_changes_does_not_reach_the_next_map(tmp_path):
+    class Item(str):
+        __reduce__ = lambda self: (str, (str(self),))  # noqa: E731
+
+    wander = partial(sync.map_concurrent, in_process(jobs.wander), concurrency=1)
+    items = [Item(tmp_path)] * 2
+    first, second = wander(items)
+    assert first[0] == second[0]
+    kept = weakref.ref(items[0])
+    del items
+    gc.collect()
+    assert kept() is None
+    assert wander([tmp_path])[0][1:] == first[1:] == (os.getcwd(), None)
+
+
+async def test_start_up_is_not_timed(two_backends, tmp_path, monkeypatch):
+    (tmp_path / "slow_import.py").write_text(
+        "import multiprocessing, time\n"
+        "time.sleep(0.6 if multiprocessing.parent_process() else 0)\n"
+        "def nap(seconds): time.sleep(seconds)"
     )
-    (script := tmp_path / "script.py").write_text(code)
-    python = partial(subprocess.run, capture_output=True, text=True)
-    result = python([sys.executable, "-W", "error", script])
-    assert (result.stdout, result.stderr) == ("[2, 4]\n", "")
-    script.write_text(code.replace("if __name__ == '__main__'", "if True"))
-    assert 'must be under \'if __name__ == "__main__"' in python([sys.executable, script]).stderr
-    assert "notebook or prompt" in python([sys.executable, "-c", code]).stderr
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "slow_import", raising=False)
+    nap, limit = in_process(__import__("slow_import").nap), Limiter()
+
+    async def queued():
+        async with Queue(timeout=0.5) as queue:
+            await (await queue.put(nap, 0))
+
+    async def times_out():
+        with pytest.raises(TimeoutError):
+            await for_each(limit(nap), [99], timeout=0.1)
+
+    async with anyio.create_task_group() as tasks:  # all at once, so each starts a process
+        tasks.start_soon(partial(for_each, nap, [0], timeout=0.5))
+        tasks.start_soon(partial(for_each, limit(nap), [0], timeout=0.5))
+        tasks.start_soon(partial(limit.run, nap, 0, timeout=0.5))
+        tasks.start_soon(queued)
+        tasks.start_soon(times_out)
+
+
+async def test_a_paused_timeout_goes_on_where_it_was(clock):
+    async def pause(after, seconds):
+        await anyio.sleep(after)
+        with guard.timeout_paused():
+            await anyio.sleep(seconds)
+
+    for next_job_at, expected in [(None, 3 + 11), (4, 4 + 20)]:
+        began = anyio.current_time()
+        async with anyio.create_task_group() as tasks:
+            with pytest.raises(anyio.get_cancelled_exc_class()):
+                async with new_guard(current_loop()) as guard:
+                    guard.set_timeout(3)
+                    tasks.start_soon(pause, 1, 5)
+                    tasks.start_soon(pause, 2, 10)
+                    if next_job_at:
+                        await anyio.sleep(next_job_at)
+                        assert guard.deadline == anyio.current_time() + 2
+                        guard.set_timeout(20)
+                    await anyio.sleep(99)
+        assert anyio.current_time() - began == expected

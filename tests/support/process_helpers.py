@@ -1,0 +1,83 @@
+"""Running scripts, and seeing which processes are alive."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import anyio
+import psutil
+import pytest
+
+import runpool
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs signals or fork")
+
+HEAD = """\
+import os, signal, subprocess, sys, time
+import anyio, runpool
+from runpool import in_process, sync
+signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT) if __name__ != "__main__" else
+              signal.default_int_handler)  # a background job inherits SIG_IGN
+"""
+
+
+def write(path, code):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(HEAD + textwrap.dedent(code))
+    return path
+
+
+@contextmanager
+def started(*arguments, **options):
+    """Python, in a session of its own, which is killed if the test leaves it running."""
+    path = os.pathsep.join([str(Path(runpool.__file__).parents[1]), str(Path(__file__).parent)])
+    env = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": ""}
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [sys.executable, "-W", "error", *map(str, arguments)]
+    with subprocess.Popen(
+        command, env=env, text=True, start_new_session=True, **pipes | options
+    ) as program:
+        try:
+            yield program
+        finally:
+            program.kill()
+
+
+def python(*arguments, input=None, **options):
+    """What it wrote to its standard output and error."""
+    with started(*arguments, **options) as program:
+        return program.communicate(input, timeout=60)
+
+
+def alive(pids):
+    found = []
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                found.append(pid)
+    return found
+
+
+def descendants():
+    return {each.pid for each in psutil.Process().children(recursive=True)}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def published(folder):
+    """The pids from `process_jobs.start_programs`."""
+    eventually((folder / "pids").exists)
+    return [*map(int, (folder / "pids").read_text().split())]
+
+
+async def once_published(folder):
+    return await anyio.to_thread.run_sync(published, folder)
