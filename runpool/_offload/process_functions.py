@@ -35,13 +35,21 @@ def check_early(fn: object) -> None:
     name = getattr(fn, "__qualname__", None)
     if not isinstance(name, str) or "<" in name or inspect.ismethod(fn):
         check(fn)
-    script = sys.modules.get("__main__")
-    on_disk = getattr(script, "__spec__", None) or os.path.isfile(getattr(script, "__file__", ""))
-    if module_of(fn) == "__main__" and not on_disk:
+    if module_of(fn) == "__main__" and _was_typed_in(fn):
         raise TypeError(
             "the function cannot be sent to a process, which has no way to import it from a "
             f"notebook or prompt: {_REMEDY}"
         )
+
+
+def _was_typed_in(fn: object) -> bool:
+    # Some prompts have a `__main__` of their own on disk: asyncio's, and that of Python 3.13.
+    source = getattr(getattr(fn, "__code__", None), "co_filename", "")
+    if source.startswith(("<python-input", "<console>", "<stdin")):
+        return True
+    script = sys.modules.get("__main__")
+    file = getattr(script, "__file__", None) or ""
+    return getattr(script, "__spec__", None) is None and not os.path.isfile(file)
 
 
 def check(fn: object) -> None:

@@ -170,7 +170,7 @@ def _descendants() -> set[int]:
 
 
 def _parents_from_proc() -> list[tuple[int, int]]:
-    pairs = []
+    pairs: list[tuple[int, int]] = []
     with suppress(OSError):
         # The /proc of another namespace would give numbers that mean other processes here.
         if sys.platform == "linux" and os.readlink("/proc/self") == str(os.getpid()):

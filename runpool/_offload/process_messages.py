@@ -14,6 +14,7 @@ import copyreg
 import io
 import pickle
 import struct
+import sys
 from collections import deque
 from collections.abc import Callable
 from enum import IntEnum
@@ -57,14 +58,33 @@ class _Sink:
         self.pieces: Pieces = deque()
         self.room = room
 
-    def write(self, data: bytes) -> None:
-        self.room -= memoryview(data).nbytes
+    def write(self, data: bytes | bytearray | pickle.PickleBuffer) -> None:
+        view = data if isinstance(data, bytes) else pickle.PickleBuffer(data).raw()
+        self.room -= len(view)
         if self.room < 0:
             raise _NeedsThread
-        self.pieces.append(data if type(data) is bytes else bytes(memoryview(data)))
+        if isinstance(view, bytes):
+            self.pieces.append(view)
+        else:  # it could change before it is sent, so it is copied, a little at a time
+            for start in range(0, len(view), SMALL):
+                self.pieces.append(bytes(view[start : start + SMALL]))
 
 
-class _TrialPickler(ForkingPickler):
+class _Pickler(ForkingPickler):
+    """Uses protocol 5, in which a large array is not copied in one go with the GIL held."""
+
+    def __init__(self, sink: _Sink) -> None:
+        super().__init__(sink, 5)
+
+    def reducer_override(self, value: Any) -> Any:
+        # Before Python 3.14, multiprocessing delivers a read-only array as a writable one.
+        is_array = type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+        if is_array and not value.flags.writeable:
+            return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+class _TrialPickler(_Pickler):
     """Stops short of sockets and the like: each pickling of one leaves a copy of it open."""
 
     _HARMLESS = (partial, MethodType, MethodDescriptorType, WrapperDescriptorType)
@@ -74,12 +94,12 @@ class _TrialPickler(ForkingPickler):
         added = kind in self.dispatch_table and kind not in copyreg.dispatch_table
         if added and kind not in self._HARMLESS:
             raise _NeedsThread
-        return NotImplemented
+        return super().reducer_override(value)
 
 
 def dump(value: object, sink: _Sink | None = None) -> Pieces:
     sink = sink or _Sink()
-    ForkingPickler(sink).dump(value)
+    _Pickler(sink).dump(value)
     return sink.pieces
 
 

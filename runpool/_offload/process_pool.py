@@ -16,14 +16,13 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from multiprocessing.util import is_exiting
 
 from .process_spawning import WorkerProcess
 from .process_surroundings import surroundings
 from .process_worker import Worker
 
 IDLE_SECONDS = 10.0
-EXIT_SECONDS = 1.0  # for a dismissed worker to close its files and run its `atexit` functions
+EXIT_SECONDS = 2.0  # for a dismissed worker to close its files and run its `atexit` functions
 
 
 class WorkerPool:
@@ -98,14 +97,11 @@ class WorkerPool:
             self._see_off()
 
     def clear(self) -> None:
-        """End the idle workers and wait for them. If the program is exiting, kill the busy too."""
+        """End the idle workers and wait for them."""
         with self._changed:
             for worker in list(self._idle):
                 self._dismiss(worker)
             self._changed.notify()
-            if is_exiting():
-                for worker in self._all.copy() - self._leaving:
-                    worker.kill()  # it is a daemon thread's, which may still be using the sockets
         self._see_off()
 
     def disown(self) -> None:

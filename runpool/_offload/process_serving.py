@@ -60,6 +60,8 @@ def import_script() -> None:
             names = runpy.run_path(os.path.dirname(file), run_name="__mp_main__")
         else:
             names = runpy.run_module(name, run_name="__mp_main__", alter_sys=True)
+    except SystemExit as request:  # it is not the job's, and must not end the program
+        raise RuntimeError(f"{file} exited as a worker imported it: {request}") from None
     finally:
         _importing_late = False
     sys.modules["__main__"] = sys.modules["__mp_main__"] = script = ModuleType("__mp_main__")

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.context import SpawnProcess
+from multiprocessing.util import is_exiting
 from typing import Any
 
 from . import process_keeper, process_windows
@@ -32,13 +33,16 @@ class WorkerProcess(SpawnProcess):
 
     # multiprocessing joins every child as the program exits, and would wait for ever for a worker.
     # `atexit` would not do: it is not run first, or at all, in multiprocessing's own children.
-    before_join: Callable[[], None]
-    program: int
+    before_join: Callable[[], None]  # set by the pool, to end its idle workers
+    program: int  # the pid of the process that started it
 
     def join(self, timeout: float | None = None) -> None:
-        if os.getpid() == self.program:  # a forked child inherits the list of children
-            WorkerProcess.before_join()
-            with suppress(ValueError):  # that has closed it
+        if os.getpid() != self.program:  # a forked child inherits the list of children
+            return
+        WorkerProcess.before_join()
+        # A worker that is still busy at exit is some thread's. Its keeper will see us go.
+        if not is_exiting():
+            with suppress(ValueError):  # it has just been closed
                 super().join(timeout)
 
     def reap(self) -> int | None:

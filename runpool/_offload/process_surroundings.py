@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import suppress
 
 if sys.platform == "win32":
     _environment = os.environ
@@ -41,5 +40,7 @@ def _identity(file: str | int) -> tuple[int, int] | None:
 def flush_streams() -> None:
     """Keep what the program and its workers print in order."""
     for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError, ValueError, OSError):  # absent, closed or broken
+        try:
             stream.flush()
+        except (AttributeError, ValueError, OSError):  # absent, closed or broken
+            continue

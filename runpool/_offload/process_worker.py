@@ -81,11 +81,13 @@ class Worker:
     async def _read(self, size: int) -> Pieces:
         pieces: Pieces = deque()
         while size:
-            with suppress(BlockingIOError):
+            try:
                 if not (piece := self._channel.recv(min(size, _MOST_AT_ONCE))):
                     raise ConnectionError
                 pieces.append(piece)
                 size -= len(piece)
+            except BlockingIOError:
+                pass
             if size:
                 await anyio.wait_readable(self._channel)
         return pieces

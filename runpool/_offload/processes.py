@@ -24,12 +24,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import anyio
-import anyio.lowlevel
 
 from .._admission.ticket import RUNNING
 from .._base import checks
 from .._base.errors import RunpoolError
-from .._base.loops import protected
+from .._base.loops import current_loop, protected
 from .._base.raising import note, reraise
 from .._run.callers import Call
 from .._run.job import JobRecord, mark_cpu_bound, running
@@ -79,7 +78,7 @@ async def _call(fn: object, args: tuple[object, ...], kwargs: dict[str, object])
     call = await _pickled_call(fn, args, kwargs)
     module, taker = functions.module_of(fn), _taker()
     while True:
-        await anyio.lowlevel.checkpoint_if_cancelled()
+        await current_loop().checkpoint_if_cancelled()
         flush_streams()
         worker = pool.take_idle(taker)
         reused = worker is not None

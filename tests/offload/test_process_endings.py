@@ -100,9 +100,8 @@ async def test_cancelling_at_every_step(real_clock, others, monkeypatch):
             await for_each(echo, [large], limiter=limit)
 
     # Pickling, start-up, sending, loading, running, receiving and unpickling.
-    for native in {"trio": [False], "asyncio": [False, True]}.get(
-        "trio" if on_trio() else real_clock, [real_clock == "uvloop"]
-    ):
+    ways = {"asyncio": [False, True], "uvloop": [True], "eager": [True]}
+    for native in [False] if on_trio() else ways[real_clock]:
         step = 0
         while await stopped_at(step := step + 1, native, call, monkeypatch):
             assert idle(limit)

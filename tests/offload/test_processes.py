@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -104,6 +105,16 @@ async def test_large_values_are_not_pickled_on_the_loop(real_clock, monkeypatch)
     assert len(threads) == 2 and threading.get_ident() not in threads
 
 
+def test_arrays_arrive_as_multiprocessing_would_deliver_them():
+    numpy = pytest.importorskip("numpy")
+    table = numpy.arange(90_000).reshape(300, 300)
+    arrays = [table, table.T, table[::2], numpy.frombuffer(bytes(8)), numpy.array([None])]
+    returned = sync.map_concurrent(in_process(jobs.echo), arrays, concurrency=1)
+    for sent, back in zip(arrays, returned, strict=True):
+        assert numpy.array_equal(sent, back)
+        assert back.flags.writeable == pickle.loads(pickle.dumps(sent)).flags.writeable
+
+
 @posix_only
 def test_a_job_may_have_processes_of_its_own():
     assert sync.map_concurrent(in_process(jobs.own_pools), [1]) == [(1, 1)]
@@ -146,16 +157,20 @@ def test_calls_share_a_process_across_loops_and_threads():
 
 
 def test_each_call_sees_the_programs_present_surroundings(tmp_path, monkeypatch):
-    look = partial(sync.map_concurrent, in_process(jobs.look), [0])
-    assert look() == [jobs.look()]
-    for change in [
+    async def main():
+        await in_process(jobs.look)()
+        for change in changes:
+            change()
+            assert await in_process(jobs.look)() == jobs.look()
+
+    monkeypatch.setattr(sys, "argv", sys.argv[:1])
+    changes = [
         partial(monkeypatch.chdir, tmp_path),
         partial(monkeypatch.setenv, "COLOUR", "red"),
         partial(monkeypatch.setattr, sys, "path", [*sys.path, str(tmp_path)]),
         partial(monkeypatch.setattr, sys, "argv", [sys.argv[0], "--fast"]),
-    ]:
-        change()
-        assert look() == [jobs.look()]
+    ]
+    anyio.run(main)
 
 
 def test_what_a_job_changes_does_not_reach_the_next_map(tmp_path):
