@@ -28,7 +28,7 @@ from runpool import (
     sync,
 )
 from runpool._base.loops import current_loop
-from runpool._run.guard import new_guard
+from runpool._run.guard import Guard, new_guard
 
 
 async def test_as_many_processes_as_were_asked_for(two_backends, tmp_path):
@@ -234,3 +234,13 @@ async def test_a_paused_timeout_goes_on_where_it_was(clock):
                         guard.set_timeout(20)
                     await anyio.sleep(99)
         assert anyio.current_time() - began == expected
+
+
+def test_a_job_on_another_loop_is_left_alone(monkeypatch):
+    def job(n):
+        return anyio.run(in_process(abs), n, backend="trio")
+
+    monkeypatch.setenv("COLOUR", "new")  # so that a worker has to start
+    monkeypatch.delattr(Guard, "timeout_paused")  # a guard is not safe from other threads
+    assert sync.map_concurrent(job, [-1], timeout=60) == [1]
+    assert sync.Limiter(1).run(job, -2) == 2
