@@ -11,7 +11,7 @@ import anyio
 from harness import ROUNDS, table
 
 import runpool
-from runpool._offload.process_pool import pool
+from runpool._offload.processes.pool import pool
 
 WORKERS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 SECONDS = 1  # of work for each worker, in each timing

@@ -44,7 +44,7 @@ async def call_api(url, generosity):
         async def complete(tokens):
             response = await client.get(f"/{tokens}")
             if response.status_code == 429:
-                raise RetryAfter(response.headers.get("Retry-After"))
+                raise RetryAfter.from_headers(response.headers)
             return response.raise_for_status().text
 
         return await map_concurrent(

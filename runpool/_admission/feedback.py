@@ -79,6 +79,7 @@ class Feedback:
         if adaptive != self.adaptive:
             self.adaptive, self._calls, self.paced = adaptive, {}, False
             self.tuner = None if adaptive is None else Tuner(adaptive.min, adaptive.max)
+            self.limit = 0 if self.tuner is None else self.tuner.limit
             if adaptive is None and self.breaker is None:
                 self.circuit.succeeded()
 

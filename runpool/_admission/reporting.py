@@ -282,4 +282,6 @@ def _event(ticket: Ticket, kind: Any, now: float, error: BaseException | None) -
     if ticket.started is not None:
         waited = ticket.started - ticket.since
         ran = None if kind == "started" else now - ticket.started
+    elif kind == "rejected" and ticket.may_wait and hasattr(ticket, "since"):  # it was in line
+        waited = max(now - ticket.since, 0)
     return new_event(kind, ticket.view(ticket.index), waited, ran, error, ticket.key)

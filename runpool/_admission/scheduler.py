@@ -795,7 +795,7 @@ class Scheduler:
         elif scope.feedback is not None:
             scope.feedback.adapt(None)
         if (feedback := scope.feedback) is not None and feedback.tuner is not None:
-            cap = feedback.limit = feedback.tuner.limit
+            cap = feedback.tuner.limit
         self._move_cap(scope, cap, now)  # type: ignore[arg-type]
         if feedback is not None and self.learner is not None:
             self.learner.heed(feedback, now)

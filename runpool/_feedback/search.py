@@ -33,6 +33,7 @@ class Search:
         "_longest",
         "_low",
         "_rounds",
+        "_size",
         "_spread",
         "_squares",
         "_step",
@@ -43,7 +44,6 @@ class Search:
         "limit",
         "overdue",
         "peak",
-        "_size",
     )
 
     def __init__(self, low: int, high: int) -> None:

@@ -26,26 +26,26 @@ GROW = 0.25
 
 class Throttle:
     __slots__ = (
-        "window",
-        "next_start",
-        "ceiling",
+        "_accepted",
         "_bottom",
         "_capped",
-        "_proven",
-        "_cuts",
-        "_cut_call",
-        "_cut_at",
-        "_since_cut",
         "_climb",
+        "_cut_at",
+        "_cut_call",
+        "_cuts",
         "_evidence",
         "_last_refused",
+        "_marked_at",
+        "_proven",
+        "_safe",
         "_safe_calls",
         "_safe_refusals",
-        "_accepted",
-        "_marked_at",
+        "_since_cut",
         "_top",
+        "ceiling",
+        "next_start",
         "noise",
-        "_safe",
+        "window",
     )
 
     def __init__(self, successes: int, proven: int) -> None:

@@ -9,7 +9,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import anyio
 import anyio.lowlevel
-import anyio.to_process
 import anyio.to_thread
 
 from .._base import checks

@@ -24,6 +24,9 @@ class Setbacks:
         self._first_refused, self._last_refused = math.inf, -math.inf
         self._successes = 0  # of its key or else its limiter, when it was last refused
 
+    def count_failure(self) -> None:
+        self.used += 1
+
     def count_refusal(self, job: Ticket, retry: Retry, pause: float) -> None:
         scheduler, key_state = job.submitter.scheduler, job.key_state
         now, successes = scheduler.clock.now(), (key_state or scheduler.total).succeeded

@@ -78,8 +78,8 @@ class Witness:
             ]
         if event.kind == "failed" and name is None and event.run_time is None:
             before = ["new"]  # a nameless job is a light one, which always fits once it is queued
-        if event.kind == "rejected" and getattr(event.error, "reason", "full") == "full":
-            before = ["new"]
+        if event.kind == "rejected":
+            before = ["new" if event.wait_time is None else "waiting"]
         state = next((s for s in before if s == "new" or self.jobs[name, job.attempt, s]), None)
         assert state is not None, f"{event} is out of turn"
         if state == "new":

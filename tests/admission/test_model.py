@@ -6,6 +6,7 @@ have been exceeded, and the first job in line must be one that could not start.
 
 import math
 from dataclasses import dataclass
+from unittest import mock
 
 import anyio
 import pytest
@@ -268,4 +269,6 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes, max_pending, max
 def test_no_limit_is_exceeded_no_job_waits_in_vain_and_nothing_stays_held(
     backend, jobs, cap, rate, per_key, per_key_rate, changes, shedding
 ):
-    run(backend, play, jobs, cap, rate, per_key, per_key_rate, changes, *shedding)
+    # A smooth rate that was held up may gain 20 ms, which would take it off the whole seconds.
+    with mock.patch("runpool._admission.meters.CATCH_UP", 0):
+        run(backend, play, jobs, cap, rate, per_key, per_key_rate, changes, *shedding)

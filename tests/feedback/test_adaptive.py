@@ -35,9 +35,9 @@ async def test_it_rises_to_its_max_and_no_further(clock, face, where):
 
 async def test_every_other_limit_still_holds(clock):
     probe = Probe()
-    await for_each(probe, range(300), concurrency=Adaptive(), limiter=Limiter(7, rate=Rate(9, 2)))
+    await for_each(probe, range(300), concurrency=Adaptive(), limiter=Limiter(7, rate=Rate(20, 4)))
     assert probe.peak == 7
-    assert all(b - a >= 2 for a, b in zip(probe.times, probe.times[9:], strict=False))
+    assert all(b - a >= 4 for a, b in zip(probe.times, probe.times[20:], strict=False))
 
 
 async def test_changes_are_told_and_a_number_ends_the_search(clock):

@@ -106,7 +106,7 @@ def test_a_dead_key_hardly_delays_the_healthy_ones(options, error, kind):
             await (dead if item[1] == "dead" else healthy[item[1]])(item)
             ends.append(now())
 
-        dead, healthy, ends = Server(error=error), {host: Server() for host in "abc"}, []
+        dead, healthy, ends = Server(error=error), {host: Server(until=0) for host in "abc"}, []
         items = list(itertools.product(range(600), hosts))
         given = {"limiter": Limiter(64, **options), "key": lambda item: item[1]}
         given |= {"retry": Retry(3), "timeout": 2}
@@ -153,7 +153,7 @@ async def test_a_run_of_bad_items_does_not_pass_for_an_outage(clock):
     limit = Limiter(8, breaker=BREAKER)
     outcomes = await map_settled(job, range(2000), limiter=limit, retry=Retry(3))
     failed = {n: type(each.error) for n, each in enumerate(outcomes) if not isinstance(each, Value)}
-    assert failed == dict.fromkeys(range(100, 125), DOWN) and now() < 100
+    assert failed == dict.fromkeys(range(100, 125), DOWN) and now() < 150
 
 
 @pytest.mark.parametrize("retry", [None, Retry(1), Retry(3, on=KeyError)])

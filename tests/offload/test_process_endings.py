@@ -18,8 +18,10 @@ from loops import on_trio
 from process_helpers import alive, descendants, eventually, once_published, posix_only, published
 
 from runpool import Limiter, for_each, in_process, sync
-from runpool._offload import process_keeper, process_pool, process_windows
-from runpool._offload.process_pool import pool
+from runpool._offload.processes import keeper as process_keeper
+from runpool._offload.processes import pool as process_pool
+from runpool._offload.processes import windows as process_windows
+from runpool._offload.processes.pool import pool
 
 pytestmark = posix_only
 

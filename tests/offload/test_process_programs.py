@@ -160,7 +160,7 @@ def test_nothing_outlives_the_program(tmp_path, ending):
 
 def test_an_idle_worker_exits_in_good_order_with_the_program(tmp_path):
     code = """
-    import runpool._offload.process_pool as workers
+    import runpool._offload.processes.pool as workers
     workers.IDLE_SECONDS = workers.EXIT_SECONDS = 1000
     class Log:
         def __del__(self, write=os.write): write(1, b"closed")
@@ -193,7 +193,7 @@ def test_a_forked_child_has_workers_of_its_own(tmp_path):
         print(len(workers), worker() == first)
     """
     code = code.replace(
-        "    def worker", "    runpool._offload.process_pool.IDLE_SECONDS = 99\n    def worker"
+        "    def worker", "    runpool._offload.processes.pool.IDLE_SECONDS = 99\n    def worker"
     )
     assert python(write(tmp_path / "script.py", code)) == ("True\nTrue\n1 True\n", "")
 

@@ -1,8 +1,10 @@
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import anyio
 import httpx
 
 import runpool
@@ -63,3 +65,29 @@ def test_crawler():
 def test_shared_quota(redis):
     found = re.match(r"60 calls .* over (.*) s", output("shared_quota.py", redis.url))
     assert float(found[1]) >= 1.9
+
+
+def test_fastapi_sheds_load_while_its_slots_are_busy():
+    async def get(seconds):
+        response = await client.get("/work", params={"seconds": seconds})
+        answers.append((response.status_code, *response.json().values()))
+
+    async def main():
+        async with client:
+            await runpool.for_each(get, [3] * 40, concurrency=40)
+            await get(0)
+
+    answers = []
+    with socket.create_server(("127.0.0.1", 0), backlog=99) as listener:
+        url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        client = httpx.AsyncClient(base_url=url, trust_env=False, timeout=60)
+        command = [sys.executable, "-m", "uvicorn", f"--fd={fd}", "fastapi_app:app"]
+        with subprocess.Popen(command, cwd=EXAMPLES, pass_fds=[fd]) as uvicorn:
+            try:
+                anyio.run(main)
+            finally:
+                uvicorn.terminate()
+    # Every refusal came before any of the four requests that got a slot was answered.
+    assert set(answers[:36]) == {(503, "full"), (503, "waited")}
+    assert [status for status, _ in answers[36:]] == [200] * 5
+    assert max(running for _, running in answers[36:]) == 4

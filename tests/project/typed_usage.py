@@ -118,6 +118,21 @@ async def blocking() -> None:
     runpool.sync.for_each(size, urls, cancel_scope=anyio.CancelScope())  # type: ignore[call-overload]
 
 
+async def pushback(caps: dict[str, int]) -> None:
+    adaptive = runpool.Adaptive(max=50, on=OSError)
+    tuned = runpool.Limiter(
+        adaptive, per_key=caps.get, breaker=runpool.Breaker(on=OSError), max_pending=9, max_wait=1
+    )
+    tuned.per_key, tuned.concurrency = adaptive, adaptive
+    tuned.pause(1, key="a")
+    assert_type(tuned.concurrency, float)
+    assert_type(await runpool.map_concurrent(size, urls, concurrency=adaptive), list[int])
+    assert_type(runpool.RetryAfter.from_headers({"Retry-After": "1"}).seconds, float)
+
+    runpool.Breaker()  # type: ignore[call-arg]
+    tuned.max_concurrency = 3  # type: ignore[attr-defined]
+
+
 def threads(executor: Executor) -> None:
     shared = runpool.sync.Limiter(3)
     assert_type(shared(blocking_size)("a", head=True), int)

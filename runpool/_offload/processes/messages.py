@@ -26,7 +26,7 @@ from typing import Any, TypeAlias
 import anyio
 import anyio.to_thread
 
-from .._base.raising import reraise
+from ..._base.raising import reraise
 
 HEADER = struct.Struct("!BQ")
 SMALL = 1 << 17  # bytes

@@ -2,7 +2,7 @@
 
 Whatever a process in a job object starts is in it too, and Windows kills them all when the last
 handle to the object is closed. The program holds that handle, so its death needs no watching.
-The thread speaks to the lifeline just as `process_keeper` does.
+The thread speaks to the lifeline just as `keeper` does.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
-from .process_keeper import report
+from .keeper import report
 
 
 def keep(process: BaseProcess, lifeline: socket.socket, channel: socket.socket) -> None:

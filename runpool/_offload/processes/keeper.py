@@ -14,7 +14,7 @@ the terminal and is not stopped by Ctrl-Z, and a program can leave a group. On L
 the keeper's tree, as it adopts the orphans. Elsewhere a process is lost once its parent has gone.
 
 This file's code is sent to the new process and run before `sys.path` is set, so it can import only
-the standard library. Windows has `process_windows` in its place.
+the standard library. Windows has `windows` in its place.
 """
 
 from __future__ import annotations

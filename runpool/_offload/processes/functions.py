@@ -13,8 +13,8 @@ import os
 import sys
 from typing import Any
 
-from .process_messages import dump_if_small, unsendable
-from .process_serving import import_script
+from .messages import dump_if_small, unsendable
+from .serving import import_script
 
 _MARK = "_runpool_in_process"
 _REMEDY = "define it at the top level of a module, or use in_thread"

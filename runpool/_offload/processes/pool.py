@@ -17,9 +17,9 @@ import threading
 import time
 from contextlib import suppress
 
-from .process_spawning import WorkerProcess
-from .process_surroundings import surroundings
-from .process_worker import Worker
+from .spawning import WorkerProcess
+from .surroundings import surroundings
+from .worker import Worker
 
 IDLE_SECONDS = 10.0
 EXIT_SECONDS = 2.0  # for a dismissed worker to close its files and run its `atexit` functions

@@ -1,17 +1,4 @@
-"""`in_process`: a CPU-bound function as a job function.
-
-A `ProcessPoolExecutor` cannot stop one job, and one crash fails them all. So here each call has a
-worker process to itself, talks to it from the calling task, and has it killed if it is cancelled.
-
-    process_pool          lends out workers, and ends idle ones
-    process_worker        one worker, from the program's side
-    process_spawning      starts it
-    process_keeper        kills it and what it has started, even once the program is dead
-    process_serving       what it runs
-    process_messages      what passes between the two
-    process_functions     how the function gets there
-    process_surroundings  whether a worker is still as good as a new one
-"""
+"""`in_process` itself: one call, from taking a worker to giving it back."""
 
 from __future__ import annotations
 
@@ -25,20 +12,19 @@ from typing import Any, ParamSpec, TypeVar
 
 import anyio
 
-from .._admission.ticket import RUNNING
-from .._base import checks
-from .._base.errors import RunpoolError
-from .._base.loops import current_loop, protected
-from .._base.raising import note, reraise
-from .._run.callers import Call
-from .._run.job import JobRecord, mark_cpu_bound, running
-from . import process_functions as functions
-from . import process_messages as messages
-from .process_messages import ALTERED, Kind, Pieces
-from .process_pool import pool
-from .process_serving import is_importing_script
-from .process_surroundings import flush_streams
-from .process_worker import Worker
+from ..._admission.ticket import RUNNING
+from ..._base import checks
+from ..._base.errors import RunpoolError
+from ..._base.loops import current_loop, protected
+from ..._base.raising import note, reraise
+from ..._run.callers import Call
+from ..._run.job import JobRecord, mark_cpu_bound, running
+from . import functions, messages
+from .messages import ALTERED, Kind, Pieces
+from .pool import pool
+from .serving import is_importing_script
+from .surroundings import flush_streams
+from .worker import Worker
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -22,8 +22,8 @@ from multiprocessing.context import SpawnProcess
 from multiprocessing.util import is_exiting
 from typing import Any
 
-from . import process_keeper, process_windows
-from .process_serving import NAME, serve, unimported_script
+from . import keeper, windows
+from .serving import NAME, serve, unimported_script
 
 _lock = threading.RLock()  # a start changes the program's settings for a moment
 
@@ -56,16 +56,16 @@ class WorkerProcess(SpawnProcess):
 
 def spawn(lifeline: socket.socket, channel: socket.socket) -> WorkerProcess:
     """Start a worker and its keeper, with copies of these ends of the two sockets."""
-    windows = sys.platform == "win32"
+    on_windows = sys.platform == "win32"
     name = _Name(NAME)
-    name.keepers_arguments = () if windows else (os.getpid(), lifeline, channel)
-    arguments = channel if windows else channel.fileno(), unimported_script()
+    name.keepers_arguments = () if on_windows else (os.getpid(), lifeline, channel)
+    arguments = channel if on_windows else channel.fileno(), unimported_script()
     process = WorkerProcess(target=serve, args=arguments, name=name, daemon=False)
     process.program = os.getpid()
     with _lock, _settings_for_spawn():
         process.start()
-    if windows:
-        process_windows.keep(process, lifeline, channel)
+    if on_windows:
+        windows.keep(process, lifeline, channel)
     return process
 
 
@@ -93,7 +93,7 @@ def _settings_for_spawn() -> Iterator[None]:
 
 
 class _Name(str):
-    """A process's name that runs `process_keeper` as it is unpickled.
+    """A process's name that runs `keeper` as it is unpickled.
 
     The keeper must be in place before the script is imported, which may take long, hang, or start
     threads and programs. Spawn has no hook for that, but it sends the name ahead of the import.
@@ -105,8 +105,8 @@ class _Name(str):
         arguments, self.keepers_arguments = self.keepers_arguments, None
         if arguments is None:  # the name is sent a second time, with the rest of the process
             return str, (str(self),)
-        loader: Any = process_keeper.__loader__
-        code = _Call(marshal.loads, marshal.dumps(loader.get_code(process_keeper.__name__)))
+        loader: Any = keeper.__loader__
+        code = _Call(marshal.loads, marshal.dumps(loader.get_code(keeper.__name__)))
         run = _Call(exec, code, {"__name__": "__keeper__", "arguments": arguments})
         return operator.getitem, ((run, str(self)), 1)
 

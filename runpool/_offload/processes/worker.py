@@ -22,8 +22,8 @@ from contextlib import ExitStack, suppress
 import anyio
 import anyio.lowlevel
 
-from .process_messages import HEADER, Pieces, framed
-from .process_spawning import spawn
+from .messages import HEADER, Pieces, framed
+from .spawning import spawn
 
 _MOST_AT_ONCE = 1 << 20  # bytes to move in one turn of the loop
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)

@@ -15,9 +15,9 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from .._base.raising import note, own_frames_dropped
-from .process_messages import ALTERED, HEADER, Kind, Pieces, dump, framed, unsendable
-from .process_surroundings import flush_streams, surroundings
+from ..._base.raising import note, own_frames_dropped
+from .messages import ALTERED, HEADER, Kind, Pieces, dump, framed, unsendable
+from .surroundings import flush_streams, surroundings
 
 NAME = "runpool worker"
 
