@@ -112,7 +112,7 @@ async def subscriber_beside_keys(n, timed):
         watched.subscribe(ignore)
         with timed():
             for item in range(n):
-                watched.add(asyncio_job, item)
+                watched.add(asyncio_job, item, key=None)
             await watched.join()
         assert held.clear() == n
 

@@ -92,6 +92,11 @@ async def with_on_settled(job, items):
     return await runpool.map_concurrent(job, items, concurrency=AT_ONCE, on_settled=lambda _: None)
 
 
+async def with_adaptive(job, items):
+    adaptive = runpool.Adaptive(max=AT_ONCE)
+    return await runpool.map_concurrent(job, items, concurrency=adaptive, on_settled=lambda _: None)
+
+
 async def with_subscriber(job, items):
     limiter = runpool.Limiter(AT_ONCE)
     limiter.subscribe(lambda _: None)
@@ -157,6 +162,7 @@ def steady(backend):
         )
     yield "`timeout` and `retry`", our_retry, "the plain map", with_runpool
     yield "`on_settled`", with_on_settled, "the plain map", with_runpool
+    yield "`Adaptive` and `on_settled`", with_adaptive, "`on_settled` alone", with_on_settled
     yield "a subscriber that does nothing", with_subscriber, "the plain map", with_runpool
     yield (
         "`async with limit`, 100 tasks for 10 slots",

@@ -10,7 +10,7 @@ import tracemalloc
 import anyio
 from harness import AT_ONCE, allocated, asyncio_job, table, traced
 
-from runpool import Limiter, Queue, Rate, for_each, stream_concurrent
+from runpool import Adaptive, Limiter, Queue, Rate, for_each, stream_concurrent
 
 MILLION = 1_000_000
 
@@ -76,13 +76,13 @@ def growth(what, measure):
         yield [f"{what}: {name}", f"{few:.1f} µs", f"{many:.1f} µs", f"{many / few:.2f}x"]
 
 
-async def left_by_a_million_keys():
-    limit = Limiter(AT_ONCE, per_key=1, per_key_rate=Rate(1, per=2))
-    await for_each(asyncio_job, range(1000), limiter=limit)
+async def left_by_a_million_keys(per_key):
+    limit = Limiter(AT_ONCE, per_key=per_key, per_key_rate=Rate(1, per=2))
+    await for_each(asyncio_job, range(1000), limiter=limit, key=None)
     before = allocated()
     await for_each(asyncio_job, range(MILLION), limiter=limit, key=str)
     await anyio.sleep(2)
-    await limit.run(asyncio_job, 0)
+    await limit.run(asyncio_job, 0, key=None)
     return allocated() - before
 
 
@@ -108,7 +108,11 @@ def run():
         ["tasks for 10 items at `concurrency=1_000_000`", anyio.run(tasks_for_ten_items)],
         [
             "left by a million keys, used once each",
-            f"{traced(left_by_a_million_keys) / 1024:.0f} KiB",
+            f"{traced(left_by_a_million_keys, 1) / 1024:.0f} KiB",
+        ],
+        [
+            "and with an `Adaptive` for each",
+            f"{traced(left_by_a_million_keys, Adaptive()) / 1024:.0f} KiB",
         ],
         [
             "each of a million waiting queue jobs, with its argument and priority",
