@@ -19,6 +19,7 @@ SECTIONS = [
     "scale",
     "growth",
     "history",
+    "checkpoint",
     "blocking",
     "threads",
     "processes",
@@ -27,7 +28,7 @@ SECTIONS = [
 ]
 PACKAGES = (
     "anyio trio coredis httpx streamable aiometer aiostream aioitertools asyncio-pool aiolimiter "
-    "aiojobs stamina pyrate-limiter redis-rate-limiters"
+    "aiojobs stamina diskcache joblib pyrate-limiter redis-rate-limiters"
 )
 
 

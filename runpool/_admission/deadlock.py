@@ -36,7 +36,7 @@ def can_finish(ticket: Ticket, search: waits.Search) -> bool:
 
     needed = submitter.size(scheduler.order.front(submitter) or ticket)
     needed = min(max(needed, submitter.size(ticket)), submitter.cap)
-    held = submitter.used - sum(map(submitter.size, submitter.reserved))
+    held = submitter.used - submitter.kept - sum(map(submitter.size, submitter.reserved))
     own = (t for t in reversed(scheduler.holders) if t.submitter is submitter)
     holders = ((t.task, submitter.size(t)) for t in own)
     return search.can_free(submitter, held + needed - submitter.cap, holders)

@@ -270,6 +270,9 @@ class Scheduler:
             self._pause(pause, ticket.key, now)
         learner = self.learner
         feedbacks = () if learner is None else learner.ended(ticket, state, now)
+        if ticket.submitter.keeps_places and state == SUCCEEDED:
+            ticket.submitter.kept += 1
+            ticket.submitter.used += 1
         if not (ticket.submitter.pending and self._hand_over_slot(ticket)):
             self._release(ticket, now)
         if state == BACKING_OFF:
@@ -282,6 +285,12 @@ class Scheduler:
         if then is not None:
             self._notices.append((then, ticket))
         self._commit(now)
+
+    def free_places(self, submitter: Submitter, count: int) -> None:
+        submitter.kept -= count
+        submitter.used -= count
+        self.order.offer(submitter)
+        self._commit(self.clock.now())
 
     def withdraw(self, tickets: Mapping[Any, Exception | None]) -> None:
         """End tickets that have not begun, each with its error. They have spent nothing."""

@@ -191,12 +191,14 @@ class Submitter(Counts):
         self.on_granted, self.on_changed, self.on_ended = on_granted, on_changed, on_ended
         self.clock_watcher, self.before_clear = clock_watcher, before_clear
         self.weighted = weighted  # whether a ticket takes its weight out of `cap`, or just 1
+        self.keeps_places = False  # whether a success holds on to its place until `free_places`
 
         # The scheduler's
         self.cap = DEFAULT_CAP if cap is None else cap
         self.follows_limiter = cap is None  # whether `cap` is the limiter's, where that has one
         self.first_cap: float | Adaptive | None = None  # one that was set before it was attached
         self.ceiling: float | None = None  # if set, a cap that follows goes no higher
+        self.kept = 0  # places that are being kept. They count in `used`.
         self.paused = False
         self.halted = False  # whether it is paused, or its `feedback` lets nothing through
         self.pause_timer: Entry | None = None  # while it is paused for a limited time

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -21,7 +22,9 @@ _UNIT = "job"
 
 
 class Bar:
-    def __init__(self, counts: Submitter, items: Any, label: bool | str) -> None:
+    def __init__(
+        self, counts: Submitter, items: Any, label: bool | str, resumed: Callable[[], int]
+    ) -> None:
         try:
             from tqdm import tqdm
         except ImportError:
@@ -41,7 +44,7 @@ class Bar:
                 with suppress(Exception):
                     super().close()
 
-        self._tqdm, self._counts = Quiet, counts
+        self._tqdm, self._counts, self._resumed = Quiet, counts, resumed
         self._label = label if isinstance(label, str) else None
         self._total: int | None = None
         with suppress(Exception):  # a Django QuerySet, for one, refuses on an event loop
@@ -74,9 +77,11 @@ class Bar:
 
     def _draw(self) -> None:
         batch = self._counts
-        done = batch.settled
+        resumed = self._resumed()  # as tqdm's `initial`, they are no part of the rate
+        done = batch.settled + resumed
         feedbacks = batch.feedback, batch.scheduler.total.feedback
         named = {
+            "resumed": resumed,
             "failed": batch.failed + batch.rejected,
             "running": batch.active,
             "retrying": len(batch.backing_off),
@@ -84,7 +89,7 @@ class Bar:
         }
         counts = ", ".join(f"{name}={n}" for name, n in named.items() if n)  # room for the bar
         if self._bar is not None:
-            self._bar.n = done
+            self._bar.n, self._bar.initial = done, resumed
             self._bar.set_postfix_str(counts)
         else:
             line = self._tqdm.format_meter(
@@ -95,5 +100,6 @@ class Bar:
                 ascii=True,
                 unit=_UNIT,
                 postfix=counts,
+                initial=resumed,
             )
             print(line, file=sys.stderr, flush=True)

@@ -72,7 +72,7 @@ class Stream:
     def _can_get_next(self, search: Search) -> bool:
         """Only the next result matters to a deadlock: the consumer may leave after it."""
         batch, pool, buffer = self._batch, self._pool, self._buffer
-        if buffer.has_next():
+        if buffer.has_next() or pool.submitter.kept:
             return True
         jobs = [job for job in pool.scheduler.holders if job.submitter is pool.submitter]
         jobs += pending(pool.submitter)

@@ -86,6 +86,7 @@ class BlockingBatch:
         checks.not_generator("fn", fn)
         call.__qualname__ = checks.name_of(fn)
         threaded = in_thread(call)
+        vars(either)["__wrapped__"] = fn  # for a checkpoint to see
         return either
 
     # On the loop

@@ -10,6 +10,7 @@ from outcome import Error, Value
 from .._api import limiter as api
 from .._api.maps import make_buffer
 from .._base.checks import Seconds
+from .._checkpoint.checkpoint import Checkpoint, StrPath
 from .._run.inputs import Items
 from .._run.results import ResultList, Results
 from .._values.events import Settled
@@ -31,6 +32,7 @@ class _Options(TypedDict, Generic[T, R], total=False):
     limiter: AnyLimiter | None
     on_settled: Callable[[Settled[T, R]], object] | None
     progress: bool | str
+    checkpoint: StrPath | Checkpoint | None
     timeout: Seconds | None
     retry: Retry | None
     priority: float | Callable[[T], float]
@@ -60,6 +62,7 @@ def map_concurrent(
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: bool | str = False,
+    checkpoint: StrPath | Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
@@ -93,6 +96,7 @@ def map_settled(
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: bool | str = False,
+    checkpoint: StrPath | Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
@@ -119,6 +123,7 @@ def for_each(
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: bool | str = False,
+    checkpoint: StrPath | Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
@@ -148,6 +153,7 @@ def stream_concurrent(
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: bool | str = False,
+    checkpoint: StrPath | Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
@@ -187,6 +193,7 @@ def stream_settled(
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: bool | str = False,
+    checkpoint: StrPath | Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,

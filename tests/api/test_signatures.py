@@ -21,6 +21,7 @@ MAP = [
     ("cancel_scope", None),
     ("on_settled", None),
     ("progress", False),
+    ("checkpoint", None),
     *ATTEMPT,
     *ADMISSION,
 ]

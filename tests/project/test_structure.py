@@ -68,7 +68,16 @@ OWNERS = {
     "_admission/scheduler.py": {
         *(set(Counts.__slots__) - {"audience", "feedback"}),
         *["state", "attempt", "started", "since", "seq", "task", "key_state", "index", "rank"],
-        *["cap", "paused", "pause_timer", "follows_limiter", "ceiling", "halted", "first_cap"],
+        *[
+            "cap",
+            "paused",
+            "pause_timer",
+            "follows_limiter",
+            "ceiling",
+            "halted",
+            "first_cap",
+            "kept",
+        ],
     },
     "_admission/order.py": {
         "entry",

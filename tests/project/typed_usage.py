@@ -1,5 +1,6 @@
 """Read by mypy and pyright, never run. Each `type: ignore` marks an error that both must find."""
 
+import json
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
 from datetime import timedelta
@@ -131,6 +132,14 @@ async def pushback(caps: dict[str, int]) -> None:
 
     runpool.Breaker()  # type: ignore[call-arg]
     tuned.max_concurrency = 3  # type: ignore[attr-defined]
+
+
+async def checkpoints() -> None:
+    kept = runpool.Checkpoint("run.db", id=len, on_change="keep", codec=json)
+    assert_type(await runpool.map_concurrent(size, urls, checkpoint=kept), list[int])
+    assert_type(runpool.sync.map_concurrent(size, urls, checkpoint="run.db"), list[int])
+
+    runpool.Checkpoint("run.db", on_change="ignore")  # type: ignore[arg-type]
 
 
 def threads(executor: Executor) -> None:

@@ -1,0 +1,126 @@
+"""A checkpoint beside the caches that people use instead, and as it grows to a million items."""
+
+import asyncio
+import gc
+import statistics
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import diskcache
+import joblib
+from harness import AT_ONCE, table
+
+import runpool
+
+ITEMS, MILLION, ROUNDS = 10_000, 1_000_000, 5
+
+
+def answer(item):
+    return f"{item:<1000}"
+
+
+async def job(item):
+    await asyncio.sleep(0)
+    return answer(item)
+
+
+async def with_checkpoint(folder, items):
+    return await runpool.map_concurrent(job, items, concurrency=AT_ONCE, checkpoint=folder / "db")
+
+
+async def with_diskcache(folder, items):
+    async def cached(item):
+        if (value := cache.get(item)) is None:
+            cache.set(item, value := await job(item))
+        return value
+
+    with diskcache.Cache(folder) as cache:
+        return await runpool.map_concurrent(cached, items, concurrency=AT_ONCE)
+
+
+async def with_joblib(folder, items):
+    cached = joblib.Memory(folder, verbose=0).cache(job)
+    return await runpool.map_concurrent(cached, items, concurrency=AT_ONCE)
+
+
+def both_runs(contender):
+    """Microseconds an item for a first run, and for a second that finds everything stored."""
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            gc.collect()
+            began = time.perf_counter()
+            results = asyncio.run(contender(Path(folder), range(ITEMS)))
+            yield (time.perf_counter() - began) / ITEMS * 1e6
+            assert results == list(map(answer, range(ITEMS)))
+
+
+def against_peers():
+    contenders = {"runpool": with_checkpoint, "diskcache": with_diskcache, "joblib": with_joblib}
+    rounds = [{name: [*both_runs(way)] for name, way in contenders.items()} for _ in range(ROUNDS)]
+    rows = []
+    for run, work in enumerate(["first run", "full resume"]):
+        times = {name: statistics.median(each[name][run] for each in rounds) for name in contenders}
+        rows += [
+            [work, name, f"{t:.1f}", f"{times['runpool'] / t:.2f}x"] for name, t in times.items()
+        ]
+    return table(["work", "contender", "wall µs an item", "runpool / it"], rows)
+
+
+async def stream(path, count):
+    """Return the microseconds an item, and the longest time that the loop was held."""
+
+    async def watch():
+        nonlocal longest
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(0.001)
+            longest = max(longest, time.perf_counter() - before)
+
+    longest, watcher, began = 0, asyncio.create_task(watch()), time.perf_counter()
+    await asyncio.sleep(0)
+    options = {"concurrency": AT_ONCE, "checkpoint": path}
+    async with runpool.stream_concurrent(job, range(count), **options) as results:
+        async for _ in results:
+            pass
+    spent = time.perf_counter() - began
+    await asyncio.sleep(0.002)
+    watcher.cancel()
+    return spent / count * 1e6, longest * 1e3
+
+
+def peak_of(path, count):
+    tracemalloc.start()
+    asyncio.run(stream(path, count))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def twice(measure, count):
+    with tempfile.TemporaryDirectory() as folder:
+        return [measure(Path(folder, "db"), count) for _ in range(2)]
+
+
+def as_it_grows():
+    sizes = MILLION // 10, MILLION
+    few, many = (twice(lambda *given: asyncio.run(stream(*given)), count) for count in sizes)
+    low, high = (twice(peak_of, count) for count in sizes)
+    rows = [
+        [
+            work,
+            f"{few[run][0]:.1f}",
+            f"{many[run][0]:.1f}",
+            f"{many[run][0] / few[run][0]:.2f}x",
+            f"{(high[run] - low[run]) / (sizes[1] - sizes[0]):.2f}",
+            f"{max(few[run][1], many[run][1]):.0f} ms",
+        ]
+        for run, work in enumerate(["first run", "full resume"])
+    ]
+    header = ["stream", "µs an item, of 100,000", "of 1,000,000", "growth"]
+    return table([*header, "more bytes an item", "longest hold of the loop"], rows)
+
+
+def run():
+    return f"{against_peers()}\n\n{as_it_grows()}"

@@ -1,0 +1,174 @@
+"""The SQLite file: making it, refusing what is not one, and letting in one writer.
+
+docs/checkpoints.md has the format. It is in WAL mode with `synchronous=NORMAL`. So a commit waits
+for no disk and still survives the process, others can read meanwhile, and a power cut can take
+the latest commits but cannot corrupt it.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+FORMAT = 1
+_APPLICATION = int.from_bytes(b"rnpl")
+_SCHEMA = f"""
+    PRAGMA journal_mode = OFF;
+    BEGIN;
+    PRAGMA application_id = {_APPLICATION};
+    PRAGMA user_version = {FORMAT};
+    CREATE TABLE about (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
+    CREATE TABLE results (
+        row INTEGER PRIMARY KEY AUTOINCREMENT,
+        digest BLOB NOT NULL,
+        position INTEGER NOT NULL,
+        id,
+        value NOT NULL
+    );
+    CREATE TABLE lookup (
+        digest BLOB, position INTEGER, row INTEGER, PRIMARY KEY (digest, position, row)
+    ) WITHOUT ROWID;
+    COMMIT;
+    PRAGMA journal_mode = WAL;
+"""
+_LOGS = ("-wal", "-shm")  # SQLite's, beside the file while it is in use or after a crash
+
+
+def beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turn SQLite's and the system's errors into ones that name the file and the cause."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # one of ours
+            raise
+        raise OSError(
+            error.errno, f"the checkpoint cannot be used: {error.strerror}", str(path)
+        ) from None
+    except sqlite3.Error as error:
+        kind = getattr(error, "sqlite_errorname", "")
+        if kind == "SQLITE_NOTADB":
+            raise _not_a_checkpoint(path) from None
+        if kind.startswith("SQLITE_CORRUPT"):
+            raise _damaged(path) from None
+        hint = ", as when the disk is full" if kind.startswith("SQLITE_IOERR") else ""
+        raise OSError(f"the checkpoint {path} cannot be used: {error}{hint}") from error
+
+
+def _not_a_checkpoint(path: Path) -> ValueError:
+    return ValueError(f"{path} is not a checkpoint, and was left as it is: choose another path")
+
+
+def _damaged(path: Path) -> ValueError:
+    return ValueError(
+        f"the checkpoint {path} is damaged or truncated: restore a whole copy, or salvage it with "
+        "sqlite3's .recover"
+    )
+
+
+def _connect(path: Path, wait: float = 5) -> sqlite3.Connection:
+    """Its owner sees to it that one thread at a time uses it."""
+    uri = f"{path.as_uri()}?mode=rw"
+    return sqlite3.connect(uri, wait, isolation_level=None, check_same_thread=False, uri=True)
+
+
+def _make_empty(path: Path) -> None:
+    # It must not open one that exists: closing that would drop this process's locks on it.
+    os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+def _check_owner(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"the checkpoint {path} is a folder: give the path of a file")
+    for each in (path, *(beside(path, log) for log in _LOGS)) if sys.platform != "win32" else ():
+        with suppress(FileNotFoundError):
+            status = each.stat()
+            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                raise PermissionError(
+                    f"another user owns or can write {each}, and reading a checkpoint can run "
+                    "code. If you trust it, make it yours and 'chmod 600' it"
+                )
+
+
+def open_existing(path: Path) -> sqlite3.Connection:
+    _check_owner(path)
+    has_log, size = beside(path, "-wal").exists(), path.stat().st_size
+    connection = _connect(path)
+    try:
+        application, version, page = (
+            connection.execute(f"PRAGMA {name}").fetchone()[0]
+            for name in ("application_id", "user_version", "page_size")
+        )
+        if application != _APPLICATION:
+            raise _not_a_checkpoint(path)
+        if version > FORMAT:
+            raise ValueError(
+                f"the checkpoint {path} has format {version}, and this runpool reads up to "
+                f"{FORMAT}: upgrade runpool"
+            )
+        if size % page and not has_log:  # SQLite would fill the last page up with zeros
+            raise _damaged(path)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def create_if_absent(path: Path) -> None:
+    """Only the writer may call this. The file appears whole or not at all."""
+    _check_owner(path)
+    if path.exists() and (path.stat().st_size or not path.is_file()):
+        return
+    for suffix in ("-new", *_LOGS):  # the logs of a deleted file would be applied to this one
+        beside(path, suffix).unlink(missing_ok=True)
+    _make_empty(draft := beside(path, "-new"))
+    try:
+        with closing(_connect(draft)) as connection:
+            connection.executescript(_SCHEMA)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Hold a lock that the system lets go of when the process dies.
+
+    It is SQLite's lock on an empty file beside the checkpoint, since one on the checkpoint itself
+    would end with each commit, or keep readers out.
+    """
+    lock = beside(path, "-lock")
+    in_use = RuntimeError(
+        f"the checkpoint {path} is in use by another batch: wait for that, or choose another path"
+    )
+    with suppress(FileExistsError):
+        _make_empty(lock)
+    identity = _identity(lock)
+    if identity is None:
+        raise in_use
+    with closing(_connect(lock, wait=0)) as connection:
+        try:
+            connection.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        except sqlite3.OperationalError as error:
+            raise (in_use if error.sqlite_errorname == "SQLITE_BUSY" else error) from None
+        if _identity(lock) != identity:  # we have locked one that its last holder has deleted
+            raise in_use
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows deletes no open file
+                lock.unlink()
+
+
+def _identity(path: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return path.stat().st_ino
+    return None
