@@ -1,130 +1,146 @@
-"""The most calls in flight that do not queue at the server, judged by their run times."""
+"""The most calls in flight that do not queue at the server, judged by how long they take.
+
+The *base* is the run time of a server with no queue, and the *load* is the present run time over
+the base. After each round of calls (see `round.py`) the limit grows if the load is about 1, by a
+step that doubles each time, and otherwise moves to where only a few calls would be queued.
+
+The trouble is that the base cannot be seen. A server that has become slower looks just like one
+with a queue: believe the first and the limit drifts up for ever, believe the second and it
+collapses. So when the load is high, and now and then anyway, the search runs a *check*: it lowers
+the limit sharply for a round. If calls get quicker the queue was ours, and it goes on down until
+they stop getting quicker. If they do not, this is the new base, and the limit goes back.
+"""
 
 from __future__ import annotations
 
-import math
+from math import exp, inf, sqrt
+from typing import NamedTuple
 
-FIRST_LIMIT = 4
-INSTANT = 0.002
-FEWEST, MOST, MOST_TRIPS = 8, 200, 10
-STRAGGLERS = 0.05
-PATIENCE = 4
+from .round import Round
+
+FIRST_LIMIT = 4  # few servers mind this many, and it is only six doublings from 256
+LEAST_LIMIT = 2  # at 1, a call that hangs would stop all others, and the search with them
+
+# A round is long enough to know its run time to within this share, or to within a quarter of the
+# next step if that is more: the effect of a doubling is plain from a few calls.
 PRECISION = 0.05
-CALM, QUEUED, SWAMPED = 1.05, 1.2, 1.6
-SMALLEST_STEP = 0.05
+FEWEST_CALLS = 8  # fewer say too little about how much run times vary
+MOST_CALLS, MOST_TRIPS = 200, 10  # but noise must not make a round last for ever
+# The estimate of that noise rises at once, since too low a figure takes luck for a queue, and
+# falls over about this many calls.
+NOISE_RISE, NOISE_MEMORY = 0.67, 40
+# A run time is taken to be this many standard errors worse than measured before it may be the
+# base. Otherwise the luckiest of a thousand rounds would be.
+CAUTION = 2
+
+CALM = 1.05  # a load below this is no queue
+QUEUED = 1.2  # a load above this is one, and ends the doubling
+SWAMPED = 1.6  # above this, do not wait for the limit to come down by itself
+SMALLEST_STEP = 0.05  # as a share of the limit
+# Aim for a queue of this times the root of the limit. It keeps the server busy between calls, and
+# it is a larger share of a small limit, so clients that share a server even out.
 HEADROOM = 0.5
-SHRUNK = 0.7
-CHECK_EVERY = 60
-OURS = 0.93
-DOUBT = 0.0
-ALL_QUEUE = 0.6
-KEEP = 1.2
+
+FIRST_CHECK, CHECK_EVERY = 20, 60  # in rounds. A check costs about half a round's work.
+SHRUNK = 0.8  # check once the limit is down to this share: the server may only have become slower
+# A routine check halves the limit. One that a rising load calls for goes deeper, because one client
+# among several hardly moves the run time by halving, and each would take the others' queue for the
+# base, and add its own on top.
+DEEP_CHECK = 0.25
+QUICKER = 0.93  # a run time that falls below this share has really fallen
+ALL_QUEUE = 0.6  # and if below this, there is probably more queue to drain
+SPARE = 1.15  # a check ends at this times the limit that just keeps the server busy
+
+
+class Check(NamedTuple):
+    level: float  # the limit before it began
+    run_time: float  # in the round before this one
+    rate: float  # the most calls a second in any of its rounds
+    drained: bool  # whether an earlier round of it found a queue of ours
 
 
 class Search:
     __slots__ = (
         "_base",
-        "_base_samples",
-        "_before",
-        "_count",
+        "_base_calls",
+        "_check",
         "_high",
         "_highest",
         "_level",
-        "_longest",
         "_low",
-        "_rounds",
-        "_size",
-        "_spread",
-        "_squares",
+        "_noise",
+        "_rounds_to_check",
         "_step",
-        "_sum",
-        "_waiting",
-        "first",
-        "last",
         "limit",
-        "overdue",
-        "peak",
     )
 
     def __init__(self, low: int, high: int) -> None:
-        self._low, self._high = low, high
-        self._level: float = FIRST_LIMIT
-        self._step = 1.0
-        self._base, self._base_samples = math.inf, 1
-        self._spread = self._highest = 0.0
-        self._rounds = CHECK_EVERY // 3
-        self._before: tuple[float, float, float] | None = None
-        self.peak = 0
-        self._begin(0)
+        self._low, self._high = min(max(low, LEAST_LIMIT), high), high
+        self.limit = min(max(low, FIRST_LIMIT), high)
+        self._level: float = self.limit  # the limit before rounding
+        self._highest = 0.0  # the highest level since the last check
+        self._step = 1.0  # the share by which to grow next. It is 1 exactly while doubling.
+        self._base, self._base_calls = inf, 1
+        self._noise = 0.0  # the variance of the logarithm of a run time
+        self._check: Check | None = None
+        self._rounds_to_check = FIRST_CHECK
 
-    def _begin(self, calls: int) -> None:
-        self._level = min(max(self._level, self._low), self._high)
-        self.limit = round(self._level)
-        busy = min(self.limit, 2 * self.peak)
-        wanted = self._spread / max(PRECISION, self._step / 4) ** 2
-        size = max(FEWEST, busy, round(min(wanted, MOST, MOST_TRIPS * busy)))
-        self.first, self.last, self.overdue = calls + 1, calls + size, calls + PATIENCE * size
-        self._waiting = self._size = size
-        self._count = self.peak = 0
-        self._sum = self._squares = self._longest = 0.0
+    def round_size(self, peak: int) -> int:
+        """`peak` is the most that were in flight lately, which may be far below the limit."""
+        busy = min(self.limit, 2 * peak)
+        precision = PRECISION if self._check else max(PRECISION, self._step / 4)
+        wanted = min(self._noise / precision**2, MOST_CALLS, MOST_TRIPS * busy)
+        return max(FEWEST_CALLS, busy, round(wanted))
 
-    def ended(self, took: float | None, calls: int) -> None:
-        self._waiting -= 1
-        if took is not None:
-            self._count += 1
-            self._sum += took
-            self._squares += took * took
-            if took > self._longest:
-                self._longest = took
-        if self._waiting <= self._size * STRAGGLERS:
-            self.close(calls)
-
-    def close(self, calls: int) -> None:
-        if self._count >= 2:
-            count = self._count + self._waiting
-            mean = (self._sum + self._waiting * self._longest) / count
-            squares = (self._squares + self._waiting * self._longest**2) / count
-            variance = max(0, squares - mean * mean) * count / (count - 1)
-            mean = max(mean, INSTANT)
-            spread = variance / mean**2
-            self._spread += (spread - self._spread) / (3 if spread < self._spread else 1.5)
-            self._decide(mean, count, math.sqrt(max(spread, self._spread) / count))
-        self._begin(calls)
-
-    def _upper(self, mean: float, count: int) -> float:
-        return mean * math.exp(2 * math.sqrt(self._spread / count))
-
-    def _decide(self, mean: float, count: int, error: float) -> None:
-        if self._upper(mean, count) < self._upper(self._base, self._base_samples):
-            self._base, self._base_samples = mean, count
-        load = mean * (1 - error) / self._upper(self._base, self._base_samples)
-        level, full = self._level, self.peak >= self.limit
-        used = min(level, self.peak)
-        self._highest = max(self._highest, level)
-        self._rounds -= 1
-        if self._before:
-            (old_mean, old_level, old_step), self._before = self._before, None
-            change, self._highest = mean / old_mean, 0
-            if change > OURS - DOUBT * error:
-                self._base, self._base_samples = min(mean, old_mean), count
-                self._level, self._step = old_level, old_step
-            elif level <= self._low:
-                self._base, self._base_samples = mean, count
-            elif change < ALL_QUEUE or load > QUEUED:
-                self._before, self._level = (mean, level, old_step / 2), level / 2
-            else:
-                self._level = old_level * min(1, KEEP * change)
-        elif (
-            load > (QUEUED + 2 * error if self._step >= 1 else SWAMPED)
-            or level < SHRUNK * self._highest
-            or (self._rounds <= 0 and full)
-        ):
-            self._before, self._level = (mean, level, self._step), used / 2
-            self._step, self._rounds = SMALLEST_STEP, CHECK_EVERY
-        elif load < CALM or self._step >= 1:
-            if self.peak > level / 2:
-                self._level += max(level * self._step, HEADROOM * math.sqrt(level))
-                self._step = min(1, 2 * self._step)
+    def learn(self, ended: Round) -> None:
+        if (result := ended.result()) is None:
+            return
+        run_time, noise, calls = result
+        weight = NOISE_RISE if noise > self._noise else calls / (calls + NOISE_MEMORY)
+        self._noise += (noise - self._noise) * weight
+        error = sqrt(max(noise, self._noise) / calls)
+        if self._at_worst(run_time, calls) < self._at_worst(self._base, self._base_calls):
+            self._base, self._base_calls = run_time, calls
+        load = run_time * exp(-error) / self._at_worst(self._base, self._base_calls)
+        if self._check:
+            level = self._go_on_checking(self._check, run_time, calls, load)
         else:
+            level = self._move(run_time, load, error, ended.peak)
+        self._level = min(max(level, self._low), self._high)
+        self.limit = round(self._level)
+
+    def _at_worst(self, run_time: float, calls: int) -> float:
+        return run_time * exp(CAUTION * sqrt(self._noise / calls))
+
+    def _move(self, run_time: float, load: float, error: float, peak: int) -> float:
+        level, doubling = self._level, self._step == 1
+        self._highest = max(self._highest, level)
+        self._rounds_to_check -= 1
+        worried = load > (QUEUED + CAUTION * error if doubling else SWAMPED)
+        worried = worried or level < SHRUNK * self._highest
+        if worried or (self._rounds_to_check <= 0 and peak >= self.limit):
+            self._check = Check(level, run_time, level / run_time, drained=False)
+            return min(level, peak) * (DEEP_CHECK if worried and not doubling else 0.5)
+        headroom = HEADROOM * sqrt(level)
+        if load >= CALM and not doubling:
             self._step = SMALLEST_STEP
-            self._level = level * CALM / load + HEADROOM * math.sqrt(level)
+            return level * CALM / load + headroom
+        if peak <= level / 2:  # nothing is known about a limit that is not being used
+            return level
+        step, self._step = self._step, min(1, 2 * self._step)
+        return level + max(level * step, headroom)
+
+    def _go_on_checking(self, check: Check, run_time: float, calls: int, load: float) -> float:
+        rate = max(check.rate, self._level / run_time)
+        quicker = run_time < QUICKER * check.run_time
+        more_queue = load > QUEUED or run_time < ALL_QUEUE * check.run_time
+        if quicker and more_queue and self.limit > self._low:
+            self._check = Check(check.level, run_time, rate, drained=True)
+            return self._level / 2
+        if not quicker or more_queue:  # this is as quick as we can make it
+            self._base, self._base_calls = min(run_time, check.run_time), calls
+        self._check, self._highest, self._rounds_to_check = None, 0, CHECK_EVERY
+        if not quicker and not check.drained:
+            return check.level
+        self._step = SMALLEST_STEP
+        return min(check.level, SPARE * rate * run_time)  # Little's law

@@ -1,147 +1,196 @@
-"""The most that a server accepts, judged by its refusals."""
+"""The most that a server accepts, judged by what it refuses.
+
+The answer is a *window*: how many calls may be in flight on average. It is a fraction, and starts
+are paced at one window for each *trip*, the mean run time. A window of 0.1 is thus a rate, and one
+number serves for a server that limits calls at once (a *cap*) and for one that limits calls a
+second (a *quota*).
+
+When refusals are more than chance (see `chance.py`), the window at that moment becomes the
+*ceiling*, and the window is *cut* to a little below it. It climbs back, lingers at the ceiling and
+then probes above it, ever faster, as TCP's CUBIC does. A server that accepts nothing at all is a
+matter for the circuit: there is no second cut until a call made after the first has succeeded.
+"""
 
 from __future__ import annotations
 
-import math
+from math import ceil, inf, sqrt
 
-PRIOR_CALLS, PRIOR_REFUSALS = 50, 1.0
-MEMORY = 2000
-EXCESS, RATIO = 0.1, 2.0
-PROOF = 4.5
-NOISIEST = 0.2
-FORGET = 0.8
-SAFE = 0.95
-FIRST_CUT, DEEPEST_CUT = 0.1, 0.5
-CLIMB_CALLS, CLIMB_TRIPS, CLIMB_PAUSES, CLIMB_TIME = 25, 6, 8, 2.0
+from .chance import Chance
+
+CUT = 0.9  # the share of the ceiling that is left after a cut
+DEEPEST_CUT = 0.5  # for timeouts, which come late and waste the server's work; and the most at once
+REFILL = 2.0
+LONGEST_GAP = 60.0  # seconds between starts, so that a lifted quota is noticed
+
+# A quota's burst hides overshoot for a while, so the window at the first refusal may be far too
+# high. The ceiling is at most this times what the server has in fact accepted since the last cut,
+ABOVE_ACCEPTED = 1.05
+MOVED = 1.5  # unless the window has grown this much since, which makes that average old news.
+SAFE = 0.95  # below this share of the ceiling, refusals are not of our making
+
+# The climb back to the ceiling takes at least this long by each measure, which bounds the cost of
+# the refusals that end the next probe.
+CLIMB_SUCCESSES = 35
+CLIMB_SECONDS, CLIMB_TRIPS = 4.0, 6  # long enough for a burst to run out, and for news to arrive
+CLIMB_PAUSES = 8  # of the length that the server named, since each probe will cost one more
+HURRY = 5  # a first ceiling may be chance or a passing fault, so it is tested this much sooner
+# One more climb later, the window is above the ceiling by this times its root. That is a larger
+# share of a small window, so clients that share a server even out.
 PROBE = 0.4
-ANCHOR = 1.15
-ANCHOR_MOST = 0.5
-LONGEST_GAP = 60.0
-TIMER = 0.002
-SLACK = 0.0
-EPISODE = 10
-LONE = 2
-GROW = 0.25
+SMALL_PROBE = 0.13  # and by at most this share, which binds below a window of 9
+STEEPEST = 1.01  # growth for each success: any faster, and it is far over before it can be told
+RELEASE = 2  # a window this many times the search's limit holds nothing back, and is dropped
+
+# Under a cap, starts may bunch to fill free places, and the count in flight is held tight. Under a
+# quota it is the reverse: starts make up only for a late timer, and the count has room, of this
+# times the root of the window, for calls that happen to be slow.
+TIMER_SLACK = 0.005
+ROOM = 0.5
+
+# Two outages with the same number of successes before each, to within this share, are a quota for
+# each minute or so. It is then spread over most of its period: to finish late would waste some.
+SAME_COUNT, EARLY = 0.03, 1.15
 
 
 class Throttle:
+    """Calls are known by their number, and `crowd` is how many were in flight as one started.
+
+    `trip` is the mean run time, and `allowed` is the search's limit.
+    """
+
     __slots__ = (
         "_accepted",
+        "_back_at",
         "_bottom",
         "_capped",
+        "_ceiling",
+        "_chance",
         "_climb",
+        "_could_be_cap",
         "_cut_at",
         "_cut_call",
-        "_cuts",
-        "_evidence",
-        "_last_refused",
-        "_marked_at",
+        "_inflated_call",
         "_proven",
-        "_safe",
-        "_safe_calls",
-        "_safe_refusals",
+        "_safe_below",
+        "_served",
+        "_served_before",
         "_since_cut",
-        "_top",
-        "ceiling",
+        "_window",
         "next_start",
-        "noise",
-        "window",
     )
 
     def __init__(self, successes: int, proven: int) -> None:
-        self.window = self.ceiling = self._bottom = self._top = math.inf
-        self.next_start = self._cut_at = self._marked_at = -math.inf
-        self._capped, self._proven, self._safe = False, proven, True
-        self._cuts = self._cut_call = self._since_cut = self._last_refused = self._accepted = 0
-        self._climb = self._evidence = self.noise = 0.0
-        self._safe_calls, self._safe_refusals = PRIOR_CALLS + min(successes, MEMORY), PRIOR_REFUSALS
+        self._chance = Chance(successes)
+        self._window = self._ceiling = self._bottom = inf
+        self._safe_below = self._climb = 0.0
+        self.next_start = self._cut_at = self._back_at = -inf
+        self._cut_call = 0  # the last call to start before the latest cut
+        self._accepted = self._since_cut = 0  # of the calls since: those not refused, and successes
+        # A cap never refuses a call in a crowd no larger than one that it has served.
+        self._proven = proven  # the largest such crowd
+        self._inflated_call = 0  # calls up to this one may have had a refused call in their crowd
+        self._could_be_cap = True  # no refusal since the latest cut has broken that rule
+        self._capped = False  # nor did any in the climb before it
+        self._served, self._served_before = successes, 0  # since the last outage, and before it
+
+    def limit(self, allowed: int) -> int:
+        window = self._window
+        if window >= allowed:
+            return allowed
+        return min(allowed, ceil(window if self._capped else max(2, window + ROOM * sqrt(window))))
 
     def started(self, now: float, trip: float) -> None:
-        if self.window < math.inf:
-            gap = trip / self.window
-            slack = trip if self._capped and self.window > 1 else TIMER + SLACK * gap
-            self.next_start = max(self.next_start, now - slack) + gap * (1 - self.noise)
-
-    def succeeded(self, call: int, in_flight: int, now: float, trip: float, cap: int) -> None:
         self._accepted += 1
+        if self._window < inf:
+            slack = trip if self._capped and self._window > 1 else TIMER_SLACK
+            # A circuit's probe starts before its time, and must not run up a debt.
+            self.next_start = max(min(self.next_start, now), now - slack) + trip / self._window
+
+    def succeeded(self, call: int, crowd: int, now: float, allowed: int) -> None:
+        self._served += 1
         if call <= self._cut_call:
             return
-        self._proven = max(self._proven, in_flight)
-        self._safe = self.window < SAFE * self.ceiling or self.window >= cap
-        self._safe_calls += self._safe
-        if self.window == math.inf:
-            return
         self._since_cut += 1
-        x = min(self._since_cut / CLIMB_CALLS, (now - self._cut_at) / self._climb)
-        if x < 1:
-            self.window = self.ceiling - (1 - max(x, 0)) ** 3 * (self.ceiling - self._bottom)
-        elif x < 2:
-            self.window = self.ceiling + (x - 1) ** 3 * PROBE * min(
-                self.ceiling / 3, math.sqrt(self.ceiling)
-            )
+        self._chance.safe_successes += self._is_safe(allowed)
+        if crowd > self._proven and call > self._inflated_call:
+            self._proven = crowd
+        if self._window < inf:
+            self._grow(now, allowed)
+
+    def _is_safe(self, allowed: int) -> bool:
+        return self._window < self._safe_below or self._window >= allowed
+
+    def _grow(self, now: float, allowed: int) -> None:
+        climbs = min(self._since_cut / CLIMB_SUCCESSES, max(0, now - self._cut_at) / self._climb)
+        ceiling = self._ceiling
+        if climbs < 1:
+            self._window = ceiling - (ceiling - self._bottom) * (1 - climbs) ** 3
         else:
-            self.window += min(GROW, self.window / 20)
-            if self.window > 4 * cap:
-                self.window = math.inf
+            probe = min(PROBE * sqrt(ceiling), SMALL_PROBE * ceiling) * (climbs - 1) ** 4
+            self._window = min(ceiling + probe, self._window * STEEPEST)
+            if climbs > 2 and self._window > RELEASE * allowed:
+                self._window = inf
 
     def refused(
         self,
         call: int,
-        in_flight: int,
-        calls: int,
+        crowd: int,
         now: float,
         pause: float | None,
         timed_out: bool,
+        *,
+        latest_call: int,
         trip: float,
-        cap: int,
+        allowed: int,
     ) -> bool:
-        if call <= self._cut_call:
-            if self._capped and self._proven < in_flight < self.ceiling + 1:
-                self.ceiling = max(in_flight - 1, 1)
-                self.window = self._bottom = min(self.window, self.ceiling)
+        """Return whether it is put down to overshoot."""
+        self._inflated_call = latest_call
+        if call <= self._cut_call:  # already answered, but it may show more exactly where a cap is
+            if self._capped and max(self._proven, 1) < crowd < self._ceiling + 1:
+                self._ceiling = crowd - 1
+                self._window = self._bottom = min(self._window, self._ceiling)
             return True
-        apart = max(0, call - self._last_refused)
-        self._last_refused += apart
-        if self._safe_calls > MEMORY:
-            self._safe_refusals *= MEMORY / self._safe_calls
-            self._safe_calls = MEMORY
-        noise = self.noise = min(NOISIEST, max(self._safe_refusals / self._safe_calls, 1e-4))
-        over = RATIO * noise + EXCESS
-        self._evidence = max(
-            0, self._evidence - max(0, apart - 1) * math.log((1 - noise) / (1 - over))
-        ) + math.log(over / noise)
-        if apart > LONE and self._safe:
-            self._safe_refusals += 1
-        if self._evidence < PROOF and pause is None:
-            return False
-        level = min(self.window, cap)
-        fresh = call - self._cut_call > EPISODE or self._since_cut > 2 or not self._cuts
-        self._capped = in_flight > max(self._proven, 1) and fresh and not timed_out
-        if fresh:
-            self._cuts = 0
-            if self._capped:
-                level = min(level, in_flight - 1)
-            elif now > self._marked_at > -math.inf and level < 1.6 * self.ceiling:
-                accepted = self._accepted / (now - self._marked_at) * trip
-                level = max(level * ANCHOR_MOST, min(level, ANCHOR * accepted))
-            self._accepted, self._marked_at, self._top = 0, now, level
-            self._safe_refusals *= FORGET
-        cut = DEEPEST_CUT if timed_out else min(DEEPEST_CUT, FIRST_CUT * 2**self._cuts)
-        self._cuts = min(self._cuts + 1, 10)
-        self.ceiling = level
-        self.window = self._bottom = max(level * (1 - cut), min(1, trip / LONGEST_GAP))
-        self._evidence, self._proven, self._safe = (
-            PROOF / 2,
-            min(self._proven, in_flight - 1) if self._capped else 0,
-            False,
-        )
-        self._cut_call, self._since_cut, self._cut_at = calls, 0, now + (pause or 0)
-        self._climb = max(CLIMB_TRIPS * trip, CLIMB_PAUSES * (pause or 0), CLIMB_TIME)
-        self.next_start = now + trip / self.window
+        self._accepted -= 1
+        if crowd <= max(self._proven, 1) or timed_out:
+            self._capped = self._could_be_cap = False
+        level = min(self._window, allowed)
+        silent = self._cut_call > 0 and not self._since_cut
+        safe = self._is_safe(allowed) and not silent
+        if not self._chance.rules_out(call, level, safe, named_time=pause is not None):
+            return self._ceiling < self._window < allowed  # a probe is expected to be refused
+        if silent:  # wait for the calls in flight, which will tell overshoot from an outage
+            self.next_start = max(self.next_start, now + trip)
+            return crowd > 1  # a call that keeps failing all alone may be a bad item
+        self._climb = max(CLIMB_SECONDS, CLIMB_TRIPS * trip, CLIMB_PAUSES * (pause or 0))
+        if self._window >= allowed:
+            self._climb /= HURRY
+        self._find_ceiling(level, crowd, now, trip)
+        left = self._ceiling * (DEEPEST_CUT if timed_out else CUT)
+        self._window = self._bottom = max(left, min(1, trip / LONGEST_GAP))
+        self._ceiling = max(self._ceiling, self._bottom)
+        self._cut_call, self._cut_at = latest_call, now + max(0, (pause or 0) - REFILL)
+        self._accepted = self._since_cut = 0
+        self._chance.fade()
+        self.next_start = now + trip / self._window
         return True
 
-    def outage_ended(self, now: float) -> None:
-        if self._cuts:
-            self.ceiling = self._top
-            self.window = self._bottom = self._top * (1 - FIRST_CUT)
-            self._cuts, self._since_cut, self._cut_at, self.next_start = 0, 0, now, now
+    def _find_ceiling(self, level: float, crowd: int, now: float, trip: float) -> None:
+        self._capped, self._could_be_cap = self._could_be_cap, True
+        if self._capped:
+            accepted = level = min(level, crowd - 1)
+        else:
+            self._proven = 0  # the server may have shrunk
+            accepted = self._accepted * trip / (now - self._cut_at) if now > self._cut_at else 0
+            if level < MOVED * self._ceiling < inf:
+                level = max(level * DEEPEST_CUT, min(level, ABOVE_ACCEPTED * accepted))
+        self._ceiling, self._safe_below = level, min(accepted, SAFE * level)
+
+    def outage_ended(self, now: float, trip: float) -> None:
+        period = now - self._back_at
+        if abs(self._served - self._served_before) < SAME_COUNT * self._served and 0 < period < inf:
+            self._ceiling = min(self._ceiling, EARLY * self._served / period * trip)
+            self._window = self._bottom = self._ceiling
+            self._climb = period
+        self._served, self._served_before, self._back_at = 0, self._served, now
+        # The outage was no time spent climbing, nor a measure of what the server accepts.
+        self._accepted, self._cut_at = 0, now

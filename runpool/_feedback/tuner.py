@@ -1,14 +1,27 @@
-"""The limit that an `Adaptive` finds."""
+"""The limit that an `Adaptive` finds.
+
+A server that is given too much either queues it or refuses it. `search.py` watches run times for a
+queue, and `throttle.py` watches refusals. Each gives a limit, and the lower one holds. This file
+numbers the calls, sorts them into rounds for the search, and makes a throttle at the first refusal,
+so that a server that never refuses pays for none.
+
+`low` bounds the limit and not the pace: a quota is kept to even if that leaves places empty.
+"""
 
 from __future__ import annotations
 
 import math
 
+from .round import Round
 from .search import Search
 from .throttle import Throttle
 
-TRIP_MEMORY = 100
-SHORTEST_TRIP = 0.001
+# The mean run time turns a window into a pace, so it must be steady. It is taken over this many
+# calls and this many trips,
+TRIP_CALLS, TRIPS = 100, 4
+OUTLIER = 20  # no call counts as more than this many times the mean,
+SHORTEST_TRIP = 0.001  # and none as less than this, so that instant calls can be paced too.
+FIRST_TRIP = 1.0  # a guess, until a call has succeeded
 
 
 class Tuner:
@@ -19,10 +32,13 @@ class Tuner:
 
     __slots__ = (
         "_calls",
+        "_failures",
         "_low",
         "_proven",
+        "_round",
         "_search",
         "_stride",
+        "_stuck",
         "_successes",
         "_throttle",
         "_trip",
@@ -32,42 +48,47 @@ class Tuner:
 
     def __init__(self, low: int, high: int) -> None:
         self._low, self._stride = low, high + 1
-        self._search = Search(low, high)
+        self._search = search = Search(low, high)
+        self._round = Round(1, search.round_size(0), older=0)
         self._throttle: Throttle | None = None
-        self._calls = self._successes = self._proven = 0
-        self._trip = 1.0
-        self.limit = self._search.limit
+        self._calls = self._successes = self._failures = 0
+        self._proven = 0  # the most in flight at the start of a call that succeeded
+        self._stuck = 0  # calls that had outlasted the last round when it ended
+        self._trip = FIRST_TRIP
+        self.limit = search.limit
         self.next_start = -math.inf
 
     def started(self, now: float, in_flight: int) -> int:
         """Return the call's number. `in_flight` includes it."""
         self._calls = calls = self._calls + 1
-        search = self._search
-        if in_flight > search.peak:
-            search.peak = in_flight
+        if in_flight >= self._stride:
+            in_flight = self._stride - 1
+        if in_flight > self._round.peak:
+            self._round.peak = in_flight
         if self._throttle:
-            self._throttle.started(now, max(self._trip, SHORTEST_TRIP))
+            self._throttle.started(now, self._trip)
             self.next_start = self._throttle.next_start
-        return calls * self._stride + min(in_flight, self._stride - 1)
+        # The number carries `in_flight` as its last digit, so that nothing is kept for each call.
+        return calls * self._stride + in_flight
 
     def succeeded(self, call: int, began: float, now: float) -> None:
-        call, in_flight = divmod(call, self._stride)
-        self._successes += 1
-        self._trip += (now - began - self._trip) / min(
-            self._successes, TRIP_MEMORY + 4 * self.limit
-        )
-        search = self._search
-        if search.first <= call <= search.last:
-            search.ended(now - began, self._calls)
-        elif call > search.overdue:
-            search.close(self._calls)
+        call, crowd = divmod(call, self._stride)
+        took, trip = now - began, self._trip
+        self._successes = successes = self._successes + 1
+        memory = TRIP_CALLS + TRIPS * self.limit
+        counted = SHORTEST_TRIP if took < SHORTEST_TRIP else took
+        if successes < memory:
+            self._trip += (counted - trip) / successes
+        else:
+            self._trip += (
+                (counted if counted < OUTLIER * trip else OUTLIER * trip) - trip
+            ) / memory
+        self._ended(call, took)
         if self._throttle:
-            self._throttle.succeeded(
-                call, in_flight, now, max(self._trip, SHORTEST_TRIP), search.limit
-            )
-        elif in_flight > self._proven:
-            self._proven = in_flight
-        self._publish()
+            self._throttle.succeeded(call, crowd, now, self._search.limit)
+            self._publish()
+        elif crowd > self._proven:
+            self._proven = crowd
 
     def refused(self, call: int, now: float, pause: float | None, timed_out: bool) -> bool:
         """The server is overloaded or down. `pause` is the time that it named, if any.
@@ -75,36 +96,47 @@ class Tuner:
         Return whether that is put down to the limit having been too high, rather than to chance.
         """
         self.dropped(call)
-        call, in_flight = divmod(call, self._stride)
+        call, crowd = divmod(call, self._stride)
         self._throttle = self._throttle or Throttle(self._successes, self._proven)
         ours = self._throttle.refused(
             call,
-            in_flight,
-            self._calls,
+            crowd,
             now,
             pause,
             timed_out,
-            max(self._trip, SHORTEST_TRIP),
-            self._search.limit,
+            latest_call=self._calls,
+            trip=self._trip,
+            allowed=self._search.limit,
         )
         self._publish()
         return ours
 
     def dropped(self, call: int) -> None:
         """The call teaches nothing: it never ran, was cancelled, or failed for another reason."""
-        if self._search.first <= call // self._stride <= self._search.last:
-            self._search.ended(None, self._calls)
-            self._publish()
+        self._failures += 1
+        self._ended(call // self._stride, None)
 
     def outage_ended(self, now: float) -> None:
         """Its circuit has closed after one or more probes had failed."""
         if self._throttle:
-            self._throttle.outage_ended(now)
+            self._throttle.outage_ended(now, self._trip)
+            self._publish()
+
+    def _ended(self, call: int, took: float | None) -> None:
+        current = self._round
+        if call < current.first:
+            current.older -= 1
+        elif current.add(took) if call <= current.last else call > current.overdue:
+            self._search.learn(current)
+            unstarted = max(0, current.last - self._calls)
+            self._stuck = current.older + current.waiting - unstarted
+            in_flight = self._calls - self._successes - self._failures
+            self._round = Round(self._calls + 1, self._search.round_size(current.peak), in_flight)
             self._publish()
 
     def _publish(self) -> None:
-        self.limit = self._search.limit
+        limit = self._search.limit
         if self._throttle:
-            self.next_start = self._throttle.next_start
-            if self._throttle.window < self.limit:
-                self.limit = max(self._low, math.ceil(self._throttle.window))
+            limit, self.next_start = self._throttle.limit(limit), self._throttle.next_start
+        # Calls that may never end must not fill every place, or nothing more would be learnt.
+        self.limit = min(max(limit, self._low, self._stuck + 1), self._stride - 1)
