@@ -4,9 +4,10 @@ Each of those three *scopes* may have a `Feedback`, and a ticket must get past a
 to. A `Feedback` only keeps the arithmetic of `_feedback` informed. It moves no ticket: after each
 lesson the `Learner` reads it, and brings the tickets into line.
 
-A job that fails while a circuit is open is put *on the bench*: it backs off until that closes. So
-the next probe is some other job, and a map reads on to find one. Only if nobody else comes is one
-taken off the bench to be the probe.
+A job that fails while a circuit is open is put *on the bench*: it backs off until that closes, so
+the next probe is some other job. If that fails too, the trouble may be a run of bad items, and the
+next in line no better. So then every job goes on the bench, maps read ever further ahead, and each
+probe is the latest to have come.
 """
 
 from __future__ import annotations
@@ -20,11 +21,12 @@ from .._base.line import Entry
 from .._feedback.circuit import FIRST_GAP, Circuit
 from .._feedback.tuner import Tuner
 from .._values.pushback import FAILURES, GIVE_UP, Adaptive, Breaker
-from .._values.retry import is_overload, retry_afters
+from .._values.retry import LONGEST_PAUSE, is_overload, retry_afters
 from .keys import KeyState
 from .ticket import Counts, Submitter, Ticket
 
-_HEAD_START = 0.05  # seconds that other jobs have to become the probe, before one from the bench
+_HEAD_START = 0.05  # seconds that jobs in line have to be the first probe, before one on the bench
+_STRIKES_OF_A_BAD_ITEM = 2  # a good one may be unlucky twice while a limit is being found
 _REMEMBERED = 300  # seconds for which a key that nobody uses remembers its latest failure
 
 
@@ -40,6 +42,8 @@ class Failure(NamedTuple):
 class Feedback:
     __slots__ = (
         "_calls",
+        "_key_failed",
+        "_key_served",
         "adaptive",
         "announced",
         "benched",
@@ -49,6 +53,7 @@ class Feedback:
         "limit",
         "paced",
         "scope",
+        "sifted_after",
         "timer",
         "took_from_bench_at",
         "tuner",
@@ -65,12 +70,15 @@ class Feedback:
         self.paced = False  # whether the tuner's `next_start` may be still to come
         self.last_error: Exception | None = None  # while the circuit is open
         self._calls: dict[Ticket, int] = {}  # the tuner's number for each ticket that it has let in
+        self._key_served: int | None = None  # hashes, so that no key is kept alive
+        self._key_failed: int | None = None
 
         # The `Learner`'s, but for the scheduler's `benched` and the `Reporter`'s `announced`
         self.limit = 0  # the tuner's, as last applied
         self.was_open = False  # the circuit, when the tickets were last brought into line
         self.announced = False  # whether users have been told that it is open
         self.benched: dict[Ticket, Callable[[], None]] = {}  # each with what puts it back in line
+        self.sifted_after = 0  # failed probes, when those in line were last put on the bench
         self.took_from_bench_at = -math.inf
         self.timer: Entry | None = None
 
@@ -83,12 +91,11 @@ class Feedback:
             if adaptive is None and self.breaker is None:
                 self.circuit.succeeded()
 
-    def covers(self, ticket: Ticket) -> bool:
-        return self.scope in (ticket.key_state, ticket.submitter, ticket.submitter.scheduler.total)
-
     def refusal(self) -> Rejected:
         """The error of a job that is given up on."""
-        refusal = Rejected("unavailable", "the job was not run, since the breaker is open")
+        refusal = Rejected(
+            "unavailable", "the breaker is open, and has given up waiting for the server"
+        )
         refusal.__cause__ = self.last_error
         return refusal
 
@@ -104,10 +111,18 @@ class Feedback:
         """When a ticket is to come off the bench, as the probe."""
         if not self.benched:
             return math.inf
-        return max(self.circuit.allows_at + _HEAD_START, self.took_from_bench_at + FIRST_GAP)
+        due = self.circuit.allows_at + (0 if self.circuit.probes_failed else _HEAD_START)
+        return max(due, self.took_from_bench_at + FIRST_GAP)
+
+    def next_from_bench(self) -> Ticket:
+        """The latest that has never run, else the one that has sat there longest."""
+        untried = (ticket for ticket in reversed(self.benched) if ticket.attempt == 1)
+        return next(untried, None) or next(iter(self.benched))
 
     def next_look(self, now: float) -> float:
         """When time alone will next give the scheduler something to do about this."""
+        if isinstance(self.scope, KeyState) and not self.scope.users:
+            return math.inf
         times = [self.bench_due_at()]
         if self.circuit.gives_up_at > now:
             times.append(self.circuit.gives_up_at)
@@ -130,9 +145,8 @@ class Feedback:
             self._calls[ticket] = self.tuner.started(now, in_flight)
             self.paced = self.tuner.next_start > now
 
-    def let_go(self, ticket: Ticket, *, ran: bool) -> None:
+    def let_go(self, ticket: Ticket) -> None:
         """The attempt is over, or will not be made. Any lesson has been given by now."""
-        (self.circuit.ended if ran else self.circuit.undo)(ticket)
         if self.tuner is not None and (call := self._calls.pop(ticket, None)) is not None:
             self.tuner.dropped(call)
 
@@ -141,6 +155,7 @@ class Feedback:
             self.circuit.succeeded()
             self.last_error = None
         if (tuner := self.tuner) is not None:
+            self._key_served = hash(ticket.key)
             if ends_outage:
                 tuner.outage_ended(now)
             if (call := self._calls.pop(ticket, None)) is not None:
@@ -164,6 +179,19 @@ class Feedback:
         if self.circuit.is_open:
             self.last_error = failure.error
 
+    def is_about(self, ticket: Ticket) -> bool:
+        """Whether this ticket's failure says something about the whole scope, not just its key.
+
+        It does if that key is the only one, or the latest to be served, which it is about as often
+        as its share of the traffic. It does too if the failure before it was another key's.
+        """
+        key_state, scope, key = ticket.key_state, self.scope, hash(ticket.key)
+        if key_state is None or isinstance(scope, KeyState):
+            return True
+        before, self._key_failed = self._key_failed, key
+        alone = key_state.users >= scope.active + scope.pending
+        return alone or key == self._key_served or before not in (None, key)
+
     def overloaded(self, ticket: Ticket, failure: Failure, now: float) -> bool:
         """Return whether the tuner takes the blame."""
         if self.tuner is None or (call := self._calls.pop(ticket, None)) is None:
@@ -172,14 +200,23 @@ class Feedback:
         return self.tuner.refused(call, now, failure.pause, isinstance(failure.error, TimeoutError))
 
 
-def judge(error: Exception, feedbacks: list[Feedback]) -> Failure:
-    """This calls users' `on` functions, so it may raise anything."""
-    asked = retry_afters(error)
+def judge(error: Exception, feedbacks: list[Feedback], strikes: int) -> Failure:
+    """This calls users' `on` functions, so it may raise anything.
+
+    `strikes` is how often the job has failed while the server was serving others. Then the fault
+    may well be the item's, unless the server has said that it is not.
+    """
+    pause = max((each.seconds for each in retry_afters(error)), default=None)
+    if pause is not None and pause > LONGEST_PAUSE:  # that fails the job, and nothing more
+        return Failure(error, False, [], None)
     overloads = [
         each
         for each in feedbacks
-        if each.adaptive and (asked or is_overload(each.adaptive.on, error))
+        if each.adaptive and (pause is not None or is_overload(each.adaptive.on, error))
     ]
     breaker = next((each.breaker for each in feedbacks if each.breaker), None)
     down = bool(overloads) or (breaker is not None and is_overload(breaker.on, error))
-    return Failure(error, down, overloads, max((each.seconds for each in asked), default=None))
+    if pause is None:
+        down = down and (not strikes or any(each.circuit.is_open for each in feedbacks))
+        overloads = overloads if strikes < _STRIKES_OF_A_BAD_ITEM else []
+    return Failure(error, down, overloads, pause)

@@ -30,6 +30,7 @@ class KeyState:
         "holders",
         "key",
         "lanes",
+        "latest_served",
         "meters",
         "next_lanes",
         "paused_until",
@@ -37,6 +38,7 @@ class KeyState:
         "rates",
         "stopped_lines",
         "succeeded",
+        "tickets",
         "timer",
         "users",
     )
@@ -50,9 +52,13 @@ class KeyState:
 
         # The scheduler's
         self.cap = math.inf
-        self.feedback: Feedback | None = None
         self.holders: dict[Ticket, None] = {}  # GRANTED or RUNNING
+        self.tickets: dict[Ticket, None] = {}  # all that have not ended
         self.succeeded = 0
+
+        # The `Learner`'s
+        self.feedback: Feedback | None = None
+        self.latest_served = 0  # the highest `sent` of its successes
 
         # `Keys`'s
         self.users = 0  # tickets that have not ended

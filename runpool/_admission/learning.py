@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._base.line import is_in_line
@@ -28,6 +29,7 @@ class Moves(NamedTuple):
     update_halted: Callable[[Submitter, float], None]
     recall: Callable[[Feedback, float], None]  # all that it has let in and that has not begun
     reject: Callable[[Feedback, float], None]  # all that wait for it, but for its probe
+    bench: Callable[[Feedback, float], None]  # all that are in line
 
 
 class Learner:
@@ -36,6 +38,8 @@ class Learner:
     ) -> None:
         self._scheduler, self._total = scheduler, scheduler.total
         self._timers, self._moves, self._breaker = timers, moves, breaker
+        self._sent = count(1)
+        self._latest_served = 0  # the highest `sent` of any success
 
     def feedback_of(self, scope: Counts | KeyState) -> Feedback:
         if scope.feedback is None:
@@ -52,17 +56,32 @@ class Learner:
 
     # Before an attempt
 
-    def refusal(self, ticket: Ticket, now: float) -> Exception | None:
-        """Why a new ticket is not even to wait, if it is not."""
+    def arriving(self, ticket: Ticket, now: float) -> Exception | Feedback | None:
+        """What a new ticket is refused with, or whose bench it goes on, if either."""
         for feedback in self.feedbacks(ticket):
-            if feedback.circuit.is_open:
-                if feedback.circuit.has_given_up(now) and feedback.opens_at() > now:
+            if (circuit := feedback.circuit).is_open:
+                circuit.freshen(now)
+                if isinstance(probe := circuit.probe, Ticket) and self._is_called_by(probe):
+                    circuit.undo(probe)  # it cannot reach the server until this ticket has
+                    self._look_by(now, feedback)
+                given_up = now >= circuit.gives_up_at
+                if given_up and circuit.allows_at > now:
                     return feedback.refusal()
-                self._look_by(feedback.next_look(now), feedback)
+                self._look_by(min(feedback.next_look(now), max(circuit.allows_at, now)), feedback)
+                if circuit.probes_failed and ticket.may_wait and not given_up:
+                    return feedback
         return None
+
+    def _is_called_by(self, ticket: Ticket) -> bool:
+        loop = self._scheduler.loop
+        task = loop.task()
+        while task is not None and task is not ticket.task:
+            task = loop.parents.get(task)
+        return task is not None
 
     def let_in(self, ticket: Ticket, now: float) -> None:
         """The ticket has just been granted, or has begun asking."""
+        ticket.sent = next(self._sent)
         for feedback in self.feedbacks(ticket):
             scope = feedback.scope
             in_flight = len(scope.holders) if isinstance(scope, KeyState) else scope.used
@@ -76,11 +95,17 @@ class Learner:
     def take_back(self, ticket: Ticket, now: float) -> None:
         """Undo `let_in`, for a ticket that has not begun."""
         for feedback in self.feedbacks(ticket):
-            feedback.let_go(ticket, ran=False)
+            feedback.let_go(ticket)
+            feedback.circuit.undo(ticket)
             if feedback.circuit.is_open:
                 self._look_by(now, feedback)
 
     # After it
+
+    def was_overtaken(self, ticket: Ticket) -> bool:
+        """Whether a call that was sent after this one has succeeded: so the server was up."""
+        latest = self._latest_served if ticket.key_state is None else ticket.key_state.latest_served
+        return getattr(ticket, "sent", latest) < latest
 
     def failed(self, ticket: Ticket, failure: Failure) -> bool:
         """`ended` must follow. Return whether an `Adaptive` takes the blame for the failure."""
@@ -89,22 +114,27 @@ class Learner:
             self.feedback_of(ticket.key_state).down(ticket, failure, now)
         elif failure.down:
             for feedback in self.feedbacks(ticket):
-                if feedback.breaker is not None or feedback in failure.overloads:
+                if feedback.breaker or feedback.circuit.is_open or feedback in failure.overloads:
                     feedback.down(ticket, failure, now)
         tuned = () if in_outage else failure.overloads  # an outage says nothing about the limit
-        blamed = [each.overloaded(ticket, failure, now) for each in tuned]
+        blamed = [each.overloaded(ticket, failure, now) for each in tuned if each.is_about(ticket)]
         return any(blamed)
 
     def ended(self, ticket: Ticket, state: str, now: float) -> list[Feedback]:
         """Return those that are to be heeded, once the ticket has let go of its slot."""
         feedbacks = self.feedbacks(ticket)
         if state == SUCCEEDED:
+            sent = getattr(ticket, "sent", 0)
+            self._latest_served = max(self._latest_served, sent)
+            if (key_state := ticket.key_state) is not None:
+                key_state.latest_served = max(key_state.latest_served, sent)
             ends_outage = any(each.circuit.probes_failed for each in feedbacks)
             for feedback in feedbacks:
                 feedback.succeeded(ticket, now, ends_outage)
         else:
             for feedback in feedbacks:
-                feedback.let_go(ticket, ran=True)
+                feedback.let_go(ticket)
+                feedback.circuit.ended(ticket, now)
         return feedbacks
 
     # A map's short cut, for jobs without keys: see `Scheduler.may_reuse`
@@ -118,6 +148,9 @@ class Learner:
     def reuse(self, ticket: Ticket, now: float) -> bool:
         """A success and the next start in one. Return whether there is anything to commit."""
         changed = False
+        if (sent := getattr(ticket, "sent", 0)) > self._latest_served:
+            self._latest_served = sent
+        ticket.sent = next(self._sent)
         for scope in (ticket.submitter, self._total):
             if (feedback := scope.feedback) is not None and feedback.renew(ticket, now, scope.used):
                 self.heed(feedback, now)
@@ -151,11 +184,15 @@ class Learner:
         if not circuit.is_open:
             for rejoin in list(feedback.benched.values()):
                 rejoin()
-        elif circuit.has_given_up(now) and circuit.allows_at > now:
+        elif now >= circuit.gives_up_at and circuit.allows_at > now:
             self._moves.reject(feedback, now)
-        elif feedback.bench_due_at() <= now:
-            feedback.took_from_bench_at = now
-            next(iter(feedback.benched.values()))()
+        else:
+            if circuit.probes_failed > feedback.sifted_after:
+                self._moves.bench(feedback, now)
+            if feedback.bench_due_at() <= now:
+                feedback.took_from_bench_at = now
+                feedback.benched[feedback.next_from_bench()]()
+        feedback.sifted_after = circuit.probes_failed
 
     def _look_by(self, when: float, feedback: Feedback) -> None:
         def look() -> None:

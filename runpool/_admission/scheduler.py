@@ -18,7 +18,8 @@ import os
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
-from itertools import chain, count, islice
+from itertools import count, islice
+from operator import attrgetter
 from threading import Lock
 from typing import Any
 
@@ -47,6 +48,7 @@ from .ticket import (
     FAILED,
     GRANTED,
     NEW,
+    NOT_BEGUN,
     PENDING,
     REJECTED,
     RUNNING,
@@ -163,14 +165,16 @@ class Scheduler:
             try:
                 if ticket.key is not None:
                     ticket.key_state = self.keys.join(ticket.key)
+                    ticket.key_state.tickets[ticket] = None
                 limits.check(ticket)
             except Exception as error:
                 self.reject(ticket, error)
                 return
             if ticket.weight > self._heaviest:
                 self._heaviest = ticket.weight
-        if self.learner is not None and (refusal := self.learner.refusal(ticket, now)) is not None:
-            self._withdraw(ticket, refusal, now)
+        verdict = None if self.learner is None else self.learner.arriving(ticket, now)
+        if isinstance(verdict, Exception):
+            self._withdraw(ticket, verdict, now)
             self._commit(now)
             return
         ticket.since, ticket.seq = now, -next(self._seq) - 1 if front else next(self._seq)
@@ -179,7 +183,9 @@ class Scheduler:
         submitter.pending += 1
         if self.reporter.listening and ticket.may_wait:
             self.reporter.report(ticket, "queued", now)
-        if (  # With nobody to overtake, it need not go through the line to reach its front.
+        if verdict is not None:
+            self._bench(ticket, verdict)
+        elif (  # With nobody to overtake, it need not go through the line to reach its front.
             not (submitter.line.size or limits.full or limits.answers_later)
             and self._timers.next_at > now
             and self.order.would_be_first(ticket, now)
@@ -445,11 +451,10 @@ class Scheduler:
     ) -> None:
         def arrive() -> None:
             self._stop_backing_off(ticket)
-            if not in_place and bench is None:
+            if not in_place:
                 ticket.seq = next(self._seq)
             self._rejoin_line(ticket)
 
-        bench = None if self.learner is None else self.learner.open_circuit(ticket)
         submitter = ticket.submitter
         if self.reporter.listening:
             self.reporter.report(ticket, "retrying", now, error)
@@ -457,11 +462,23 @@ class Scheduler:
         ticket.attempt += 1
         self.total.pending += 1
         submitter.pending += 1
-        ticket.since = until if bench is None else now
-        submitter.backing_off[ticket] = self._timers.at(until if bench is None else NEVER, arrive)
-        if bench is not None:
-            submitter.benched[ticket], bench.benched[ticket] = bench, arrive
+        if self.learner is not None and (feedback := self.learner.open_circuit(ticket)):
+            ticket.since = now
+            self._bench(ticket, feedback)
+        else:
+            ticket.since, submitter.backing_off[ticket] = until, self._timers.at(until, arrive)
         submitter.on_changed(ticket)
+
+    def _bench(self, ticket: Ticket, feedback: Feedback) -> None:
+        """Have a pending ticket that is in no line back off, until `feedback` sends for it."""
+
+        def arrive() -> None:
+            self._stop_backing_off(ticket)
+            self._rejoin_line(ticket)
+
+        ticket.state = BACKING_OFF
+        ticket.submitter.backing_off[ticket] = self._timers.at(NEVER, arrive)
+        ticket.submitter.benched[ticket], feedback.benched[ticket] = feedback, arrive
 
     def _stop_backing_off(self, ticket: Ticket) -> None:
         self._timers.cancel(ticket.submitter.backing_off.pop(ticket))
@@ -472,6 +489,7 @@ class Scheduler:
         submitter, total = ticket.submitter, self.total
         ticket.state, ticket.error, ticket.task = state, error, None
         if ticket.key_state is not None:
+            del ticket.key_state.tickets[ticket]
             ticket.key_state.succeeded += state == SUCCEEDED
             self.keys.leave(ticket.key_state, now)
             ticket.key_state = None
@@ -905,17 +923,36 @@ class Scheduler:
     # What the `Learner` has done
 
     def _start_learning(self, breaker: Breaker | None) -> Learner:
-        moves = Moves(self._move_cap, self._update_halted, self._recall_for, self._reject_for)
+        moves = Moves(
+            self._move_cap, self._update_halted, self._recall_for, self._reject_for, self._bench_for
+        )
         self.learner = Learner(self, self._timers, moves, breaker)
         return self.learner
 
+    def _not_begun_under(self, feedback: Feedback) -> list[Ticket]:
+        """But for its probe."""
+        scope = feedback.scope
+        if isinstance(scope, KeyState):
+            tickets = [each for each in scope.tickets if each.state in NOT_BEGUN]
+        else:
+            tickets = [each for each in self._unstarted if scope in (self.total, each.submitter)]
+            for submitter in [scope] if isinstance(scope, Submitter) else self.submitters:
+                tickets += pending(submitter)
+        return [each for each in tickets if each is not feedback.circuit.probe]
+
     def _recall_for(self, feedback: Feedback, now: float) -> None:
-        asking = (ticket for each in self.submitters for ticket in each.asking)
-        self._recall(filter(feedback.covers, chain(self._unstarted, asking)), now)
+        if self.total.starting or self.limits.answers_later:
+            self._recall(self._not_begun_under(feedback), now)
 
     def _reject_for(self, feedback: Feedback, now: float) -> None:
-        scope = feedback.scope
-        if not isinstance(scope, KeyState) or scope.users > len(scope.holders):
-            for ticket in [ticket for each in self.submitters for ticket in pending(each)]:
-                if feedback.covers(ticket) and ticket is not feedback.circuit.probe:
-                    self._withdraw(ticket, feedback.refusal(), now)
+        for ticket in self._not_begun_under(feedback):
+            self._withdraw(ticket, feedback.refusal(), now)
+
+    def _bench_for(self, feedback: Feedback, now: float) -> None:
+        in_line = [each for each in self._not_begun_under(feedback) if each.state == WAITING]
+        for ticket in sorted(in_line, key=attrgetter("place")):
+            self._leave_line(ticket, now)
+            self._bench(ticket, feedback)
+            if ticket.key_state is not None:
+                self.order.reopen(ticket.key_state)
+            ticket.submitter.on_changed(ticket)

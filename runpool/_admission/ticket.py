@@ -72,6 +72,7 @@ class Ticket:
         "key_state",
         "lane",
         "rank",
+        "sent",
         "seq",
         "since",
         "started",
@@ -88,6 +89,7 @@ class Ticket:
     may_wait = True  # false for `slot(wait=False)`, and for a caller beyond `max_pending`
 
     seq: int  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
+    sent: int  # the `Learner`'s number for this attempt, if there was one when it was let in
     since: float  # when this attempt began to wait
     entry: Entry  # while it is WAITING: its place in a line
 

@@ -44,7 +44,7 @@ class Deadlock(RunpoolError):
 
 
 class Rejected(RunpoolError):
-    """The job was turned away, and spent nothing.
+    """The job was turned away as it waited for an attempt, on which it spent nothing.
 
     ``reason`` is ``"full"`` (``max_pending``), ``"waited"`` (``max_wait``) or ``"unavailable"``
     (a breaker has given up).

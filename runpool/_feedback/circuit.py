@@ -52,11 +52,11 @@ class Circuit:
         """When the next call may start."""
         return self.next_probe if self.probe is None else math.inf
 
-    def has_given_up(self, now: float) -> bool:
-        if self.is_open and now > self.allows_at + STALE:
+    def freshen(self, now: float) -> None:
+        """A new call has come."""
+        if self.is_open and now > max(self.allows_at, self.failed_at) + STALE:
             self._opened_at = self.next_probe = now
             self.gives_up_at = now + self._give_up
-        return now >= self.gives_up_at
 
     def started(self, call: object, now: float) -> None:
         """If it is open, `call` is the probe until `ended` or `undo`."""
@@ -69,16 +69,19 @@ class Circuit:
         if call is self.probe:
             self.probe, self.next_probe = None, self._before_probe
 
-    def ended(self, call: object) -> None:
-        """`call` ran, and says nothing about the server: it was cancelled, or is at fault."""
+    def ended(self, call: object, now: float) -> None:
+        """`call` ran, and did not succeed."""
         if call is self.probe:
             self.probe = None
+            if now >= self.gives_up_at:  # or slow probes would leave no moment at which to refuse
+                self.next_probe = max(self.next_probe, now + FIRST_GAP)
 
     def failed(self, call: object, began: float, now: float, pause: float | None = None) -> None:
-        """`pause` is the time that the server named, if it named one."""
-        if call is self.probe:
-            self.probe = None
-            self.probes_failed += 1
+        """`call` found the server down. `pause` is the time that it named, if it named one."""
+        self.probes_failed += call is self.probe
+        self.ended(call, now)
+        if self.is_open and pause:
+            self.next_probe = max(self.next_probe, now + pause)
         if pause is None:
             self._failures += 1
         elif began >= self.failed_at:

@@ -84,7 +84,7 @@ class Bar:
             "resumed": resumed,
             "failed": batch.failed + batch.rejected,
             "running": batch.active,
-            "retrying": len(batch.backing_off),
+            "retrying": len(batch.backing_off) - len(batch.benched),
             "limit": min((each.limit for each in feedbacks if each and each.tuner), default=0),
         }
         counts = ", ".join(f"{name}={n}" for name, n in named.items() if n)  # room for the bar

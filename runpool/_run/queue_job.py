@@ -56,6 +56,8 @@ class QueueJob(JobRecord, Job[Any]):
     def status(self) -> Status:
         if self._was_stopped():
             return "cancelled"
+        if self.state == states.BACKING_OFF and self.attempt == 1:  # it waits out an outage
+            return "waiting"
         return _STATUS.get(self.state, "waiting")
 
     @property

@@ -26,7 +26,9 @@ class Results:
 
     def __init__(self) -> None:
         self.read_limit = sys.maxsize  # how many items may have been read, for now
-        self.passes_over_keys = False  # whether items with keys count only once they have started
+        # Whether that leaves out items which wait for an outage to end or, if results may come in
+        # any order, for their keys.
+        self.stretches = self.is_unordered = False
 
     def keep(self, job: JobRecord) -> None:
         """Take the value of a job that succeeded."""
@@ -91,7 +93,7 @@ class ResultBuffer(Results):
     def __init__(self, *, ordered: bool, size: float | None, as_settled: bool) -> None:
         super().__init__()
         self.ordered = ordered
-        self.passes_over_keys = size is None and not ordered
+        self.stretches, self.is_unordered = size is None, not ordered
         self.taken = 0
         self._size, self._as_settled = size, as_settled
         self._done: dict[int, Any] = {}

@@ -198,9 +198,9 @@ async def test_failing_fast_while_probes_go_on(clock):
         for n in range(3, 20):
             await anyio.sleep(0.25)
             await tasks.start(n, limit.run, server, key="k")
-    assert [time for time, _ in server.dead_calls] == [0, 1.25, 2.25]
+    assert [time for time, _ in server.dead_calls] == [0, 1.25, 2.5]
     rejected = [n for n, error in tasks.errors.items() if isinstance(error, Rejected)]
-    assert len(rejected) == limit.statistics().rejected == 20 - 3 - len(server.served) == 12
+    assert len(rejected) == limit.statistics().rejected == 20 - 3 - len(server.served) == 14
     told = {(event.kind, event.key) for event in events if event.kind.startswith(("br", "rej"))}
     assert told == {("breaker_opened", "k"), ("rejected", "k"), ("breaker_closed", "k")}
     assert pickle.loads(pickle.dumps(tasks.errors[1])).reason == "unavailable" and idle(limit)
@@ -285,3 +285,86 @@ def test_bad_input():
     assert Adaptive(on=[DOWN]) == Adaptive(1, 200, on=(DOWN,))
     with pytest.raises(AttributeError):
         ADAPTIVE.max = 3
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("timeout", [10, 120])
+async def test_it_gives_up_even_if_probes_are_slow(clock, way, timeout):
+    options = {"retry": Retry(3), "timeout": timeout, **WAYS[way]()}
+    with anyio.fail_after(300 + 10 * timeout):
+        await map_settled(Server(error=None), range(200), **options)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("seconds", [300, 1800, 86400])
+async def test_a_server_that_always_names_a_long_wait_ends_the_batch(clock, way, seconds):
+    with anyio.fail_after(6 * seconds if seconds <= 3600 else 5):
+        await map_settled(
+            Server(error=RetryAfter(seconds)), range(20), retry=Retry(3), **WAYS[way]()
+        )
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("hangs", [False, True])
+async def test_scattered_bad_items_end_with_their_own_errors_and_slow_little(clock, way, hangs):
+    async def job(item):
+        await anyio.sleep(99 if hangs and item % 20 == 7 else 0.1)
+        if item % 20 == 7:
+            raise DOWN
+
+    outcomes = await map_settled(job, range(2000), retry=Retry(3), timeout=1, **WAYS[way]())
+    errors = [type(each.error) for each in outcomes if not isinstance(each, Value)]
+    assert errors == [TimeoutError if hangs else DOWN] * 100 and now() < 60
+
+
+@pytest.mark.parametrize("run_length", [16, 300])
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_a_stream_gets_past_a_long_run_of_bad_items(clock, run_length, ordered, key):
+    async def job(item):
+        await anyio.sleep(0.1)
+        if item in bad:
+            raise DOWN
+
+    bad, limit = range(100, 100 + run_length), Limiter(4, breaker=BREAKER)
+    options = {"limiter": limit, "retry": Retry(3), "ordered": ordered, "key": key}
+    async with stream_settled(job, range(2000), **options) as results:
+        failed = [each async for each in results if not isinstance(each.outcome, Value)]
+    assert sorted((each.item, type(each.outcome.error)) for each in failed) == [
+        (n, DOWN) for n in bad
+    ]
+
+
+async def test_a_job_that_calls_its_own_limiter_does_not_keep_the_probe_from_that_call(clock):
+    server, limit = Server(1, 2), Limiter(10, breaker=Breaker(DOWN, failures=2))
+    options = {"limiter": limit, "concurrency": 2, "retry": Retry(3)}
+    await for_each(lambda item: limit.run(server, item), range(40), **options)
+    assert now() < 10
+
+
+async def test_keys_whose_breakers_opened_are_forgotten_too(clock):
+    class Key:
+        pass
+
+    limit = Limiter(breaker=Breaker(DOWN, failures=1, give_up=1e6))
+    await map_settled(Server(), range(50), limiter=limit, key=lambda _: Key())
+    await anyio.sleep(301)
+    limit.statistics()
+    gc.collect()
+    assert not any(type(each) is Key for each in gc.get_objects())
+
+
+@pytest.mark.parametrize("error", [DOWN, RetryAfter(20)])
+def test_one_keys_trouble_does_not_lower_the_limit_of_the_whole_map(error):
+    async def time_taken(troubled):
+        async def job(item):
+            await anyio.sleep(0.1)
+            if troubled and item % 10 == 0:
+                raise error
+            ends.append(now())
+
+        ends, options = [], {"concurrency": ADAPTIVE, "retry": Retry(3)}
+        await map_settled(job, range(3000), key=lambda item: item % 10, **options)
+        return max(ends)
+
+    assert run("asyncio", time_taken, True) < 1.1 * run("asyncio", time_taken, False)
