@@ -85,7 +85,7 @@ class Ticket:
     key: Hashable
     weight: int
     cost: Mapping[str, float] | None
-    may_wait = True  # false for `slot(wait=False)`, and for a caller beyond `max_pending`
+    may_wait = True  # false for `slot(wait=False)`, and for a caller that may be shed
 
     seq: int  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
     since: float  # when this attempt began to wait
@@ -124,9 +124,9 @@ class Ticket:
         else:  # the job runs in a thread
             scheduler.loop.call(lambda: scheduler.correct_cost(self, amounts))
 
-    def refusal(self) -> Exception:
-        """Its error, if it may not wait and would have to."""
-        raise NotImplementedError
+    def refusal(self) -> Exception | None:
+        """It would have to wait: give its error, or None if it may, perhaps only from now on."""
+        return None
 
     def interrupt(self, reason: Exception, within: float = math.inf) -> None:
         """If it is running, cancel the attempt, which then ends with `reason`."""

@@ -42,21 +42,21 @@ from .stepping import Steps
 class Call(JobRecord):
     """A job whose caller waits for the grant itself."""
 
-    __slots__ = ("caller", "may_wait", "one_too_many", "waker")
+    __slots__ = ("caller", "may_wait", "shed_by", "waker")
 
     caller: Task  # the task that began its latest attempt
     may_wait: bool
-    one_too_many: bool  # if it may not wait: whether that is because of `max_pending`
+    shed_by: Callers | None  # who decides whether it may wait after all. None for `wait=False`.
     waker: Waker
 
     @property
     def still_waiting(self) -> bool:
         return self.state in PENDING
 
-    def refusal(self) -> Exception:
-        if self.one_too_many:
-            return Rejected("full", "the limiter already has its max_pending of waiting callers")
-        return anyio.WouldBlock()
+    def refusal(self) -> Exception | None:
+        if self.may_wait:
+            return None
+        return anyio.WouldBlock() if self.shed_by is None else self.shed_by.shed_or_let_wait(self)
 
     def take_error(self) -> BaseException | None:
         """Its error, which it then forgets: the traceback will lead back to this record."""
@@ -69,10 +69,37 @@ class Callers:
 
     def __init__(self, scheduler: Scheduler, max_pending: float, max_wait: float) -> None:
         self._scheduler, self._max_pending, self._max_wait = scheduler, max_pending, max_wait
+        # Where limits answer later, even a caller that finds a free slot is pending for a round
+        # trip, and must not count as a waiter. So under these bounds nobody may wait at first, and
+        # `shed_or_let_wait` decides about each caller once it is known that it would have to.
+        bounded = max_pending < math.inf or not max_wait
+        self._decides_late = scheduler.limits.answers_later and bounded
+        self._undecided: set[Call] = set()  # if it decides late: those pending that may not wait
+        changed = self._note_and_wake if self._decides_late else _wake
         self._submitter = Submitter(
-            scheduler, on_granted=_wake, on_changed=_wake, clock_watcher=self._clock_watcher
+            scheduler, on_granted=changed, on_changed=changed, clock_watcher=self._clock_watcher
         )
         scheduler.attach(self._submitter)
+
+    def _note(self, job: Call) -> None:
+        if job.state in PENDING and not job.may_wait:
+            self._undecided.add(job)
+        else:
+            self._undecided.discard(job)
+
+    def _note_and_wake(self, job: Call) -> None:
+        self._note(job)
+        _wake(job)
+
+    def shed_or_let_wait(self, job: Call) -> Rejected | None:
+        """For a caller that would have to wait. A commit must follow."""
+        not_waiters = len(self._undecided) + (job not in self._undecided)
+        if self._submitter.pending - not_waiters >= self._max_pending:
+            return Rejected("full", "the limiter already has its max_pending of waiting callers")
+        job.may_wait = True
+        self._scheduler.reporter.report(job, "queued", self._scheduler.clock.now())
+        self._submitter.on_changed(job)
+        return None
 
     def _clock_watcher(self) -> Any:
         backing_off = self._submitter.backing_off
@@ -90,12 +117,16 @@ class Callers:
         if scheduler.limits.key_rules.limits_keys:
             scheduler.limits.require_key(options)
         job = Call(self._submitter, None if outer is None else outer[1], options, fn, args)
-        job.may_wait = may_wait and self._submitter.pending < self._max_pending
-        job.one_too_many = may_wait
+        job.may_wait = (
+            may_wait and not self._decides_late and self._submitter.pending < self._max_pending
+        )
+        job.shed_by = self if may_wait else None
         scheduler.claim()
         try:
             job.waker = scheduler.loop.waker()
             job.submit(False, kwargs)
+            if self._decides_late:
+                self._note(job)
         except BaseException:  # a subscriber's exit request
             if job.state in NOT_BEGUN:
                 scheduler.withdraw({job: None})
@@ -127,8 +158,13 @@ class Callers:
                 if job.state not in PENDING:
                     await loop.checkpoint()
                 elif not job.may_wait and job.state != ASKING:
-                    scheduler.withdraw({job: job.refusal()})
-                elif self._max_wait < math.inf and (timer is None or not is_in_line(timer)):
+                    refusal = job.refusal()
+                    scheduler.withdraw({} if refusal is None else {job: refusal})
+                elif (
+                    self._max_wait < math.inf
+                    and (job.may_wait or self._max_wait)  # 0 leaves time for the limits to answer
+                    and (timer is None or not is_in_line(timer))
+                ):
                     timer = scheduler.withdraw_at(job.since + self._max_wait, job, self._too_long)
                 elif task in loop.held and task not in loop.waits and job.may_wait:
                     job.waker = waits.waker_for(loop, task)
