@@ -436,7 +436,7 @@ class Scheduler:
     ) -> None:
         def arrive() -> None:
             self._stop_backing_off(ticket)
-            if not in_place and bench is None:
+            if not ticket.kept_place:
                 ticket.seq = next(self._seq)
             self._rejoin_line(ticket)
 
@@ -446,6 +446,7 @@ class Scheduler:
             self.reporter.report(ticket, "retrying", now, error)
         ticket.state, ticket.started, ticket.task = BACKING_OFF, None, None
         ticket.attempt += 1
+        ticket.kept_place = in_place or bench is not None
         self.total.pending += 1
         submitter.pending += 1
         ticket.since = until if bench is None else now

@@ -68,6 +68,7 @@ class Ticket:
         "entry",
         "error",
         "index",
+        "kept_place",
         "key",
         "key_state",
         "lane",
@@ -88,6 +89,7 @@ class Ticket:
     may_wait = True  # false for `slot(wait=False)`, and for a caller that may be shed
 
     seq: int  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
+    kept_place: bool  # from its second attempt: whether that has the `seq` of the one before
     since: float  # when this attempt began to wait
     entry: Entry  # while it is WAITING: its place in a line
 
