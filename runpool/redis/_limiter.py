@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
 import anyio
 
-from .._api.limiter import BaseLimiter, Limiter, pause_length
+from .._api.limiter import BaseLimiter, Limiter, bounds_on_waiting, pause_length
 from .._base import checks
 from .._base.checks import Seconds
 from .._base.loops import current_loop
 from .._base.raising import reraise, without_cancellation
+from .._values.by_key import PerKeyRate
 from .._values.events import Statistics
-from .._values.rates import Rates, bucket_for, rate_list
+from .._values.pushback import Breaker, check_breaker
+from .._values.rates import RateList, Rates, bucket_for, rate_list
 from . import _wire as wire
 from ._client import ClientFactory, Connector
+from ._keys import PerKey, shared_cap, split
 from ._link import Link
 from ._remote import RedisLimits
 from ._standby import Standby
@@ -39,10 +42,10 @@ class RedisLimiter(BaseLimiter):
     and raise `StoreUnavailable` during an outage.
     """
 
-    def __init__(self, limits: RedisLimits, *args: object, **kwargs: object) -> None:
+    def __init__(self, limits: RedisLimits, *bounds: float, **kwargs: object) -> None:
         if not isinstance(limits, RedisLimits):
             raise TypeError("make one with 'async with RedisLimiter.connect(url, name=...)'")
-        super().__init__(limits.scheduler)
+        super().__init__(limits.scheduler, *bounds)
         self._limits = limits
 
     def __repr__(self) -> str:
@@ -59,8 +62,11 @@ class RedisLimiter(BaseLimiter):
         name: str,
         concurrency: float = math.inf,
         rate: Rates = None,
-        per_key: float | None = None,
-        per_key_rate: Rates = None,
+        per_key: PerKey = None,
+        per_key_rate: PerKeyRate = None,
+        breaker: Breaker | None = None,
+        max_pending: int | None = None,
+        max_wait: Seconds | None = None,
         lease: Seconds = 30,
         on_outage: Literal["wait", "raise"] | Limiter = "wait",
         on_lease_lost: Literal["cancel", "continue"] = "cancel",
@@ -75,8 +81,14 @@ class RedisLimiter(BaseLimiter):
             name: Which limiter. Any text.
             concurrency: The most slots in use at once, over all processes.
             rate: A `Rate`, a `Bucket` or a list of them.
-            per_key: The most jobs at once for each key.
-            per_key_rate: Like ``rate``, for each key.
+            per_key: The most jobs at once for each key. It may be a function of the key, which
+                returns None for no limit. Every process must then be given one. Where they
+                disagree about a key, the strictest of those that have jobs for it applies.
+            per_key_rate: Like ``rate``, for each key. It may be such a function too.
+            breaker: A `Breaker`, which each process has to itself.
+            max_pending: The most direct callers that may wait in this process. The next gets
+                `Rejected`.
+            max_wait: Seconds that a direct caller may wait for an attempt, before `Rejected`.
             lease: Seconds that a silent process keeps its slots. It is renewed six times as often.
             on_outage: What new jobs do without Redis: ``"wait"``, ``"raise"``
                 `StoreUnavailable`, or use this local `Limiter`.
@@ -93,12 +105,12 @@ class RedisLimiter(BaseLimiter):
             raise (ValueError if name == "" else TypeError)(
                 f'name must be some text, such as "api", got {checks.show(name)}'
             )
-        settings = wire.Settings(
-            checks.cap("concurrency", concurrency),
-            rate_list("rate", rate),
-            math.inf if per_key is None else checks.cap("per_key", per_key),
-            rate_list("per_key_rate", per_key_rate),
-        )
+        cap, rates = shared_cap("concurrency", concurrency), rate_list("rate", rate)
+        key_cap, cap_function = split("per_key", per_key)
+        key_rates, rate_function = split("per_key_rate", per_key_rate)
+        settings = wire.Settings(cap, rates, key_cap, key_rates)
+        functions = {**cap_function, **rate_function}
+        breaker, bounds = check_breaker(breaker), bounds_on_waiting(max_pending, max_wait)
         standby = Standby(on_outage) if isinstance(on_outage, Limiter) else None
         policy: Any = standby or checks.choice("on_outage, if no Limiter,", on_outage, *_OUTAGE)
         cancel = checks.choice("on_lease_lost", on_lease_lost, "cancel", "continue") == "cancel"
@@ -107,7 +119,7 @@ class RedisLimiter(BaseLimiter):
 
         def make() -> RedisLimiter:
             link = Link(connector, name, lease, overwrite, current_loop())
-            return cls(RedisLimits(link, settings, policy, cancel))
+            return cls(RedisLimits(link, settings, functions, breaker, policy, cancel), *bounds)
 
         return _Connection(make, standby)
 
@@ -119,16 +131,42 @@ class RedisLimiter(BaseLimiter):
     @property
     def rate(self) -> Rates:
         """The shared rates, as last heard from Redis."""
-        rates = self._limits.rates
-        return list(rates) if len(rates) > 1 else next(iter(rates), None)
+        return _plainly(self._limits.rates)
+
+    @property
+    def per_key(self) -> PerKey:
+        """Each key's shared cap, as last heard from Redis, or this process's function for it."""
+        cap: Any = self._limits.key_rules.per_key
+        return None if cap == math.inf else cap
+
+    @property
+    def per_key_rate(self) -> PerKeyRate:
+        """Each key's shared rates, as last heard from Redis, or this process's function."""
+        rules = self._limits.key_rules
+        return rules.per_key_rate if rules.rates_vary else _plainly(rules.rates)
 
     async def set_concurrency(self, concurrency: float) -> None:
         """Change the cap for every process."""
-        await self._change(concurrency=checks.cap("concurrency", concurrency))
+        await self._change(concurrency=shared_cap("concurrency", concurrency))
 
     async def set_rate(self, rate: Rates) -> None:
         """Change the rates for every process."""
         await self._change(rate=rate_list("rate", rate))
+
+    async def set_per_key(self, per_key: PerKey) -> None:
+        """Change each key's cap for every process. A function must be given in each of them."""
+        await self._change_by_key("per_key", per_key)
+
+    async def set_per_key_rate(self, per_key_rate: PerKeyRate) -> None:
+        """Change each key's rates, as `set_per_key` does its cap. Past use still counts."""
+        await self._change_by_key("per_key_rate", per_key_rate)
+
+    async def _change_by_key(self, name: str, given: object) -> None:
+        setting, function = split(name, given)
+        if function:
+            await self._request("look")  # so that in an outage nothing is changed here either
+            self._limits.use_functions(function)
+        await self._change(**{name: setting})
 
     async def _change(self, **changes: Any) -> None:
         while True:  # until no other process has changed the limits at the same moment
@@ -138,14 +176,13 @@ class RedisLimiter(BaseLimiter):
             if now.text == dataclasses.replace(now, **changes).text:
                 return
 
-    async def pause(self, seconds: Seconds | None = None) -> None:
-        """Start nothing in any process for ``seconds``, or until `resume`."""
-        await self._request("pause", "", min(pause_length(seconds), 1e12))
+    async def pause(self, seconds: Seconds | None = None, *, key: Hashable = None) -> None:
+        """Start nothing, or nothing of ``key``, anywhere, for ``seconds`` or until `resume`."""
+        await self._request("pause", wire.key(key), min(pause_length(seconds), wire.ENDLESS))
 
-    async def resume(self) -> None:
-        """End a pause, that of a `RetryAfter` without a key included."""
-        await self._request("resume")
-        self._scheduler.resume()
+    async def resume(self, *, key: Hashable = None) -> None:
+        """End the limiter's pause, or that of ``key``, even if a `RetryAfter` began it."""
+        await self._request("resume", wire.key(key))
 
     async def refill(self, amount: float, *, unit: str | None = None) -> None:
         """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""
@@ -172,6 +209,10 @@ class RedisLimiter(BaseLimiter):
     async def _request(self, *op: object) -> None:
         self._scheduler.bind()
         await self._limits.link.request(*op)
+
+
+def _plainly(rates: RateList) -> Rates:
+    return list(rates) if len(rates) > 1 else next(iter(rates), None)
 
 
 class _Connection(AbstractAsyncContextManager[RedisLimiter]):

@@ -42,11 +42,15 @@ class StoreUnavailable(RunpoolError):
 class Listener(Protocol):
     settings: wire.Settings
     version: int  # of `settings`
+    follows_pauses: bool  # whether it wants `hear_pauses` to be called
 
     def declare(self) -> list[dict[str, Any]]:
         """Redis is there: return every ticket that it should have."""
 
     def hear(self, news: dict[str, Any]) -> None: ...
+
+    def hear_pauses(self, pauses: dict[str, float], complete: bool) -> None:
+        """Seconds by key, or 0 for a pause that has ended. If `complete`, there are no others."""
 
     def start_due(self, now: float) -> float:
         """Accept the grants whose time has come, and return when the next one's does."""
@@ -108,10 +112,6 @@ class Link:
     def send(self, *op: Any) -> None:
         self._outbox.append(list(op))
         self._sender.wake()
-
-    def is_sending(self, kind: str) -> bool:
-        """Whether an op of this kind has yet to be acknowledged."""
-        return any(op[0] == kind for op in self._outbox)
 
     async def joined(self) -> None:
         while self._epoch is None or (self.latest["roll_call"] and self.trouble is None):
@@ -201,7 +201,8 @@ class Link:
             anyio.create_task_group() as tasks,
         ):
             self._channels = f"{wire.prefix(self.name)}news:{connection.database}:"
-            connection.subscribe(self._channels + self._id, self._channels + "all")
+            wanted = [self._id, "all", *(["pauses"] if self._listener.follows_pauses else [])]
+            connection.subscribe(*(self._channels + each for each in wanted))
             tasks.start_soon(self._listen, connection, name="runpool news")
             tasks.start_soon(self._send_calls, connection, name="runpool calls")
             while True:
@@ -263,6 +264,7 @@ class Link:
             self._round += 1
             self.trouble = self.trouble if self._closing else None
             call["sync"], call["overwrite"] = self._listener.declare(), self._overwrite
+            call["follows_pauses"] = self._listener.follows_pauses
         if self._epoch is not None:
             call["epoch"] = self._epoch
         # A sync describes the present, so every op that led to it must come first.
@@ -292,12 +294,18 @@ class Link:
         """The keys of layout 1 whose contents this call could depend on, for it to take over."""
         overall, keyed = self._listener.settings.rate_ids
         tickets = [op[1] for op in call["ops"] if op[0] == "ask"] + call.get("sync", [])
-        wanted = {ticket["key"]: keyed for ticket in tickets if "key" in ticket}
+        wanted = {
+            ticket["key"]: keyed or wire.rate_ids_in(ticket.get("limits", ""))
+            for ticket in tickets
+            if "key" in ticket
+        }
         if "sync" in call:
             wanted[""] = overall
         for op in call["ops"]:
             if op[0] == "limits":
                 wanted[""] = overall + wire.Settings.loads(op[2]).rate_ids[0]
+            elif op[0] == "resume":  # or an old pause would be taken over after its end
+                wanted.setdefault(op[1], [])
         return [old for key, ids in wanted.items() for old in wire.old_keys(self.name, key, ids)]
 
     def _answered(self, call: dict[str, Any], reply: dict[str, Any], sent_at: float) -> bool:
@@ -335,7 +343,9 @@ class Link:
     async def _listen(self, connection: Connection) -> None:
         def hear(data: str | bytes) -> None:
             news = json.loads(data)
-            if "round" not in news:  # to all who listen: the state has been lost
+            if "pauses" in news:
+                self._listener.hear_pauses(news["pauses"], "complete" in news)
+            elif "round" not in news:  # to all who listen: the state has been lost
                 self._call_at = -math.inf
                 self._sender.wake()
             elif news["round"] == self._round:

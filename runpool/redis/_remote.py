@@ -20,9 +20,18 @@ from .._base.errors import RunpoolError
 from .._base.line import Line
 from .._base.loops import Loop
 from .._values.by_key import KeyRules
+from .._values.pushback import Breaker
 from . import _wire as wire
+from ._keys import Functions, KeyLimits, SharedKey, limits_of, rules_for
 from ._link import Link
 from ._standby import Standby
+
+_UNFIT = "the job can never fit the limiter's new limits, or those another process gives its key"
+
+
+def _known_limits(key_state: KeyState | None) -> KeyLimits | None:
+    limits = key_state.limits if isinstance(key_state, SharedKey) else None
+    return limits if isinstance(limits, KeyLimits) else None
 
 
 class LeaseLost(RunpoolError):
@@ -34,14 +43,18 @@ class RedisLimits(Limits):
         self,
         link: Link,
         settings: wire.Settings,
+        functions: Functions,
+        breaker: Breaker | None,
         on_outage: Literal["wait", "raise"] | Standby,
         cancel_on_lease_lost: bool,
     ) -> None:
-        super().__init__(settings.rate, KeyRules(settings.per_key, settings.per_key_rate))
+        super().__init__(settings.rate, rules_for(settings, functions))
+        self._functions = functions  # the last that were given here, in force or not
         self.revocable = self.answers_later = True
         self.link, self.settings = link, settings
         self._on_outage = on_outage
         self._standby = on_outage if isinstance(on_outage, Standby) else None
+        self.follows_pauses = self._standby is not None
         self._cancel_on_lease_lost = cancel_on_lease_lost
         self._closed = self._rate_spent = False
         self.version = 0  # of `settings`: when they were set, or 0 until Redis has said
@@ -55,7 +68,7 @@ class RedisLimits(Limits):
         self._early: Line[int] = Line()  # the tokens of grants made in advance, soonest first
         self._corrected: dict[Ticket, Mapping[str, float]] = {}  # what they now cost
         self._pauses: dict[str, float] = {}  # by key: the ends of those asked for in an outage
-        self.scheduler = Scheduler(self)
+        self.scheduler = Scheduler(self, breaker)
         self.scheduler.bind()
 
     @property
@@ -67,9 +80,18 @@ class RedisLimits(Limits):
 
         So it joins under the live limits, and if Redis is away, that is an outage like any other.
         """
-        self.version = parents.version
-        self.scheduler.change_limits(lambda _: self._adopt(parents.settings))
+        self.version, self._functions = parents.version, parents._functions
+        self._adopt(parents.settings, new_functions=True)
         self.link.continue_from(parents.link)
+
+    def use_functions(self, functions: Functions) -> None:
+        """If one of them fails for a key in use, this raises and nothing is changed."""
+        rules = KeyRules(**functions)
+        for key_state in list(self.scheduler.keys.states.values()):
+            if key_state.users:
+                limits_of(key_state.key, rules)
+        self._functions = {**self._functions, **functions}
+        self._adopt(self.settings, new_functions=True)
 
     # What the scheduler asks
 
@@ -84,11 +106,28 @@ class RedisLimits(Limits):
             )
 
     def cap_of(self, key_state: KeyState) -> float:
-        return self.settings.per_key
+        limits = _known_limits(key_state)
+        return math.inf if limits is None else limits.cap
 
     def open_key(self, key: Hashable) -> tuple[KeyState, float]:
         wire.key(key)
-        return KeyState(key, self.settings.per_key_rate, None), math.inf  # Redis applies its limits
+        return SharedKey(key), math.inf  # Redis applies its limits
+
+    def check(self, ticket: Ticket) -> None:
+        if (
+            isinstance(key_state := ticket.key_state, SharedKey)
+            and _known_limits(key_state) is None
+        ):
+            key_state.set_limits(limits_of(key_state.key, self.key_rules))
+        super().check(ticket)
+
+    def unfit(self, ticket: Ticket) -> ValueError | None:
+        key_state = ticket.key_state
+        if isinstance(key_state, SharedKey) and isinstance(key_state.limits, Exception):
+            error = ValueError(f"its key's new limits could not be worked out: {key_state.limits}")
+            error.__cause__ = key_state.limits
+            return error
+        return super().unfit(ticket)
 
     def take(self, ticket: Ticket, now: float) -> Answer:
         if self.link.trouble is not None and (refusal := self._do_without(ticket)) is not None:
@@ -104,7 +143,8 @@ class RedisLimits(Limits):
         self.link.send("ask", self._describe(ticket))
 
     def _describe(self, ticket: Ticket) -> dict[str, Any]:
-        return wire.ticket(self._tokens[ticket], ticket, self._corrected.get(ticket, ticket.cost))
+        cost, limits = self._corrected.get(ticket, ticket.cost), _known_limits(ticket.key_state)
+        return wire.ticket(self._tokens[ticket], ticket, cost, limits.text if limits else "")
 
     def _do_without(self, ticket: Ticket) -> Exception | None:
         """During an outage: the error that `ticket` is refused with, if it is not to wait."""
@@ -113,7 +153,7 @@ class RedisLimits(Limits):
         if self._standby is not None:
             self._standby.ask(ticket, self.scheduler)
             return None
-        return None if ticket.may_wait else ticket.refusal()
+        return ticket.refusal()
 
     def confirm(self, ticket: Ticket, now: float) -> bool:
         if self._standby is not None and self._standby.serves(ticket):
@@ -162,8 +202,7 @@ class RedisLimits(Limits):
             self._pauses[wire.key(key)] = max(self._pauses.get(wire.key(key), until), until)
 
     def resume(self, key_state: KeyState | None = None) -> None:
-        if self._standby is not None:
-            self._standby.resume()
+        raise NotImplementedError  # it is a request to Redis, whose news the standby follows
 
     def rate_opens_at(self, cost: Mapping[str, float] | None, now: float) -> float:
         return math.inf if self._rate_spent else now
@@ -187,11 +226,11 @@ class RedisLimits(Limits):
         if "limits" in news and (news["version"] >= self.version or not self._synced):
             self.version, self._synced = news["version"], True
             if news["limits"] != self.settings.text:
-                settings = wire.Settings.loads(news["limits"])
-                self.scheduler.change_limits(lambda _: self._adopt(settings), afresh=True)
-        if self._standby is not None and not (news.get("paused") or self.link.is_sending("pause")):
-            self._standby.resume()
+                self._adopt(wire.Settings.loads(news["limits"]))
+        if self._standby is not None:
+            self._standby.forget_past_pauses()
         answers: list[tuple[Ticket, Answer]] = []
+        must_wait: list[Ticket] = []
         for what, token, *times in news["events"]:
             ticket = self._tickets.get(int(token))
             if ticket is None or ticket.state != ASKING:
@@ -210,12 +249,18 @@ class RedisLimits(Limits):
                     answers.append((ticket, GRANT))
             elif what == "parked":
                 answers.append((ticket, KEY_BUSY))
-            elif what == "refused":
-                answers.append((ticket, ticket.refusal()))
+            elif what == "must wait":
+                must_wait.append(ticket)
             else:
-                unfit = ValueError("the job can never fit the limiter's new limits")
-                answers.append((ticket, self.unfit(ticket) or unfit))
+                answers.append((ticket, self.unfit(ticket) or ValueError(_UNFIT)))
         self.scheduler.answer(answers)
+        if must_wait:  # only now, since those grants may have made room to wait
+            refusals = {each: each.refusal() for each in must_wait if each.state == ASKING}
+            self.scheduler.answer((t, error) for t, error in refusals.items() if error is not None)
+
+    def hear_pauses(self, pauses: dict[str, float], complete: bool) -> None:
+        if self._standby is not None and not self._closed:
+            self._standby.follow(pauses, complete)
 
     def start_due(self, now: float) -> float:
         due: list[tuple[Ticket, Answer]] = []
@@ -226,11 +271,28 @@ class RedisLimits(Limits):
             self.scheduler.answer(due)
         return math.inf if (entry := self._early.first()) is None else float(entry[0])
 
-    def _adopt(self, settings: wire.Settings) -> None:
-        self.settings = settings
-        self.describe(settings.rate, KeyRules(settings.per_key, settings.per_key_rate))
-        for key_state in self.scheduler.keys.states.values():
-            self.set_key_rates(key_state, settings.per_key_rate, self.scheduler.clock.now())
+    def _adopt(self, settings: wire.Settings, new_functions: bool = False) -> None:
+        def change(now: float) -> None:
+            self.settings = settings
+            self.describe(settings.rate, rules)
+            for key_state, limits in found.items():
+                key_state.set_limits(limits)
+                if isinstance(limits, KeyLimits) and limits.text and self.link.trouble is None:
+                    self.link.send("key_limits", wire.key(key_state.key), limits.text)
+
+        rules, before = rules_for(settings, self._functions), self.key_rules
+        same = (rules.per_key, rules.per_key_rate) == (before.per_key, before.per_key_rate)
+        # The user's functions are called here, before the scheduler is in the middle of a change.
+        found: dict[SharedKey, KeyLimits | Exception | None] = {}
+        for key_state in (
+            [] if same and not new_functions else [*self.scheduler.keys.states.values()]
+        ):
+            assert isinstance(key_state, SharedKey)
+            try:
+                found[key_state] = limits_of(key_state.key, rules) if key_state.users else None
+            except Exception as error:
+                found[key_state] = error
+        self.scheduler.change_limits(change, afresh=True)
 
     def outage(self) -> None:
         refusals = {t: self._do_without(t) for t in self._tokens if t.state == ASKING}
@@ -239,13 +301,16 @@ class RedisLimits(Limits):
     def lease_lost(self, why: str = "Redis could not be reached to renew its lease") -> None:
         left = max(self.link.timing.lease_ends - self.link.loop.time(), 0)
         for ticket in self.scheduler.holders if self._cancel_on_lease_lost else ():
-            capped = (
-                min(self.cap, math.inf if ticket.key is None else self.settings.per_key) < math.inf
-            )
-            if capped and not (self._standby and self._standby.serves(ticket)):
+            if self._is_capped(ticket) and not (self._standby and self._standby.serves(ticket)):
                 lost = LeaseLost(f"the job lost its slot in {self.link.name!r}: {why}")
                 ticket.interrupt(lost, within=left)
         self.scheduler.change_limits(lambda _: None, afresh=True)  # grants not yet begun are void
+
+    def _is_capped(self, ticket: Ticket) -> bool:
+        if self.cap < math.inf or ticket.key_state is None:
+            return self.cap < math.inf
+        limits = _known_limits(ticket.key_state)
+        return self.settings.per_key != math.inf if limits is None else limits.cap < math.inf
 
     def close(self) -> None:
         self._closed = True

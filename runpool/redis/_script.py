@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from importlib.resources import files
 
-_PARTS = ("store", "meters", "clients", "line", "recovery", "upgrade", "step")
+_PARTS = ("store", "meters", "keys", "clients", "line", "recovery", "upgrade", "step")
 
 SOURCE = b"".join(files(__package__).joinpath(f"{part}.lua").read_bytes() for part in _PARTS)
 SHA = hashlib.sha1(SOURCE, usedforsecurity=False).hexdigest()

@@ -1,19 +1,29 @@
-"""The local limiter that stands in for Redis during an outage."""
+"""The local limiter that stands in for Redis during an outage.
+
+It follows the shared pauses all along, since an outage may begin before one ends. Redis names a key
+as `wire.key` does, which cannot be undone, so a key's pause reaches the local limiter only when a
+job shows which key that is.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from functools import partial
 
 import anyio
 import anyio.abc
 
+from .._admission.alarm import Timers
 from .._admission.limits import GRANT
 from .._admission.scheduler import Scheduler
 from .._admission.ticket import RUNNING, Ticket
 from .._api.limiter import Limiter
+from .._base.line import Entry
 from .._base.loops import protected
 from .._run.callers import Call
 from .._values.options import JobOptions
+from . import _wire as wire
 
 
 class Standby:
@@ -24,7 +34,9 @@ class Standby:
     def __init__(self, limiter: Limiter) -> None:
         self._callers = limiter._callers
         self._scheduler = limiter._scheduler
-        self._paused = False
+        self._pause_timers = Timers()
+        self._pauses: dict[str, Entry] = {}  # by `wire.key`: the timer for its end
+        self._passed_on: dict[str, Hashable] = {}  # those of them that the local limiter has had
         self._stand_ins: dict[Ticket, tuple[Call, anyio.CancelScope]] = {}
 
     def _counted(self, cost: Mapping[str, float] | None) -> dict[str, float]:
@@ -36,6 +48,7 @@ class Standby:
 
     def ask(self, ticket: Ticket, asker: Scheduler) -> None:
         if ticket not in self._stand_ins:
+            self._pass_on(ticket.key)
             options = JobOptions(
                 -ticket.rank, ticket.key, ticket.weight, self._counted(ticket.cost)
             )
@@ -52,8 +65,13 @@ class Standby:
             try:
                 await self._callers.begin(stand_in, self._hold.__code__)
             except Exception as error:
-                if not scope.cancel_called:
-                    asker.answer([(ticket, error)])
+                if scope.cancel_called:
+                    return
+                refusal = ticket.refusal() if isinstance(error, anyio.WouldBlock) else error
+                if refusal is None:  # `max_pending` has room for it
+                    self.dismiss(ticket)
+                    self.ask(ticket, asker)
+                asker.answer([] if refusal is None else [(ticket, refusal)])
                 return
             try:
                 asker.answer([(ticket, GRANT)])
@@ -69,16 +87,49 @@ class Standby:
             self._scheduler.correct_cost(self._stand_ins[ticket][0], self._counted(amounts))
 
     def pause(self, seconds: float, key: Hashable) -> None:
-        self._scheduler.bind()
-        self._scheduler.pause(seconds, key)
-        self._paused = self._paused or key is None
+        """A job of this process has asked for it, and Redis may not be there to tell us."""
+        self._note_pause(wire.key(key), seconds)
+        self._pass_on(key)
 
-    def resume(self) -> None:
-        """End a pause that was passed on from the shared limiter."""
-        if self._paused:
-            self._paused = False
+    def follow(self, pauses: Mapping[str, float], complete: bool = False) -> None:
+        """Take in what `Listener.hear_pauses` is told."""
+        ended = dict.fromkeys(self._pauses, 0.0) if complete else {}
+        for name, seconds in {**ended, **pauses}.items():
+            if seconds:
+                self._note_pause(name, seconds)
+                if name == "" or name in self._passed_on:
+                    self._pass_on(self._passed_on.get(name))
+            elif name in self._pauses:
+                if name in self._passed_on:
+                    self._scheduler.bind()
+                    with suppress(Exception):  # see `_pass_on`
+                        self._scheduler.resume(self._passed_on[name])
+                self._forget_pause(name)
+
+    def forget_past_pauses(self) -> None:
+        if self._pauses:
+            self._pause_timers.fire(anyio.current_time())
+
+    def _note_pause(self, name: str, seconds: float) -> None:
+        self.forget_past_pauses()
+        until = anyio.current_time() + seconds
+        if (timer := self._pauses.get(name)) is not None:
+            until = max(until, timer[0])
+            self._pause_timers.cancel(timer)
+        self._pauses[name] = self._pause_timers.at(until, partial(self._forget_pause, name))
+
+    def _forget_pause(self, name: str) -> None:
+        self._pause_timers.cancel(self._pauses.pop(name))
+        self._passed_on.pop(name, None)
+
+    def _pass_on(self, key: Hashable) -> None:
+        timer = self._pauses.get(name := wire.key(key))
+        if timer is not None and (left := timer[0] - anyio.current_time()) > 0:
             self._scheduler.bind()
-            self._scheduler.resume()
+            # If the local limiter's own function fails for this key, so will the key's jobs.
+            with suppress(Exception):
+                self._scheduler.pause(left, key)
+                self._passed_on[name] = key
 
     def dismiss(self, ticket: Ticket) -> None:
         if ticket in self._stand_ins:
@@ -91,3 +142,4 @@ class Standby:
     def close(self) -> None:
         for ticket in list(self._stand_ins):
             self.dismiss(ticket)
+        self.follow({}, complete=True)  # nobody would be left to resume it

@@ -11,16 +11,19 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import itemgetter
-from typing import Any
+from typing import Any, Final, Literal
 from urllib.parse import quote, unquote
 from uuid import UUID
 
 from .._admission.ticket import GRANTED, RUNNING, Ticket
+from .._run.callers import Call
 from .._values.rates import Bucket, Rate, RateList
 
 LAYOUT = 2  # the version in every key's name
+BY_FUNCTION: Final = "by function"  # in place of a per-key limit that each process works out
+ENDLESS = 1e12  # the script's infinity
 
 
 def text(value: str) -> str:
@@ -79,7 +82,10 @@ def cost(amounts: Mapping[str, float]) -> dict[str, float]:
     return {text(unit): amount for unit, amount in amounts.items()}
 
 
-def ticket(token: int, job: Ticket, amounts: Mapping[str, float] | None) -> dict[str, Any]:
+def ticket(
+    token: int, job: Ticket, amounts: Mapping[str, float] | None, limits: str
+) -> dict[str, Any]:
+    """`limits` is what `key_limits` gave for its key."""
     # A double's bits, flipped so that their hex digits sort as the numbers do.
     (bits,) = struct.unpack(">Q", struct.pack(">d", job.rank + 0.0))
     rank = bits ^ (2**64 - 1 if bits >> 63 else 2**63)
@@ -90,7 +96,10 @@ def ticket(token: int, job: Ticket, amounts: Mapping[str, float] | None) -> dict
         "key": key(job.key),
         "cost": amounts and cost(amounts),
         "running": job.state in (GRANTED, RUNNING),
+        "limits": limits,
         "impatient": not job.may_wait,
+        "undecided": not job.may_wait and isinstance(job, Call) and job.shed_by is not None,
+        "kept_place": job.attempt > 1 and job.kept_place and max(job.seq, 0) + 1,
     }
     return {name: value for name, value in fields.items() if value}
 
@@ -111,12 +120,33 @@ def described(rates: RateList) -> list[dict[str, Any]]:
     return fields
 
 
+def _in_order(rates: RateList) -> list[dict[str, Any]]:
+    return sorted(described(rates), key=itemgetter("id"))
+
+
+@lru_cache(maxsize=256)  # keys may be many, but most have the same few limits
+def key_limits(cap: float | None, rates: RateList | None) -> str:
+    """What functions gave for a key. None stands for a limit that is not by function."""
+    fields: dict[str, object] = {}
+    if cap is not None:
+        fields["cap"] = min(cap, ENDLESS)
+    if rates is not None:
+        fields["rates"] = _in_order(rates)
+    return json.dumps(fields, sort_keys=True) if fields else ""
+
+
+@lru_cache(maxsize=256)
+def rate_ids_in(limits: str) -> list[str]:
+    """Those in a text from `key_limits`."""
+    return [rate["id"] for rate in json.loads(limits or "{}").get("rates", ())]
+
+
 @dataclass(frozen=True)
 class Settings:
     concurrency: float
     rate: RateList
-    per_key: float
-    per_key_rate: RateList
+    per_key: float | Literal["by function"]
+    per_key_rate: RateList | Literal["by function"]
 
     def __str__(self) -> str:
         given = {name: getattr(self, name) for name in self.__match_args__}
@@ -130,27 +160,30 @@ class Settings:
     def text(self) -> str:
         """One text for limits that mean the same, however they were spelt."""
         caps = {"concurrency": self.concurrency, "per_key": self.per_key}
-        lists = {"rate": self.rate, "per_key_rate": self.per_key_rate}
+        keyed = self.per_key_rate
         return json.dumps(
-            {name: cap for name, cap in caps.items() if cap < math.inf}
-            | {name: sorted(described(each), key=itemgetter("id")) for name, each in lists.items()},
+            {name: cap for name, cap in caps.items() if cap != math.inf}
+            | {"rate": _in_order(self.rate)}
+            | {"per_key_rate": keyed if isinstance(keyed, str) else _in_order(keyed)},
             sort_keys=True,
         )
 
     @cached_property
     def rate_ids(self) -> tuple[list[str], list[str]]:
-        """Those of the overall rates, and those of each key's."""
-        overall, keyed = ([f["id"] for f in described(r)] for r in (self.rate, self.per_key_rate))
+        """Those of the overall rates, and those that every key has."""
+        every_keys = () if isinstance(self.per_key_rate, str) else self.per_key_rate
+        overall, keyed = ([f["id"] for f in described(r)] for r in (self.rate, every_keys))
         return overall, keyed
 
     @classmethod
     def loads(cls, stored: str) -> Settings:
         found = json.loads(stored)
+        keyed = found["per_key_rate"]
         return cls(
             found.get("concurrency", math.inf),
             tuple(map(_rate, found["rate"])),
             found.get("per_key", math.inf),
-            tuple(map(_rate, found["per_key_rate"])),
+            BY_FUNCTION if keyed == BY_FUNCTION else tuple(map(_rate, keyed)),
         )
 
 

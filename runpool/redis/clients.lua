@@ -32,7 +32,8 @@ local function tell(ticket, what, ...)
   table.insert(news_for(ticket.client).events, { what, ticket.token, ... })
 end
 
--- Every client subscribes to a channel of its own, and to "all".
+-- Every client subscribes to a channel of its own, and to "all". One that has a local limiter to
+-- stand in during an outage also subscribes to "pauses".
 local function listeners(id)
   return redis.call("PUBSUB", "SHARDNUMSUB", call.channels .. id)[2]
 end

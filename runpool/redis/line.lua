@@ -2,6 +2,9 @@
 -- A ticket's place is its rank, its arrival number and its id, so places sort as text.
 
 local ID_AT = 31 -- where a place's id begins
+-- A retry that keeps its place has been first in line once, so it goes before all of its rank that
+-- have not. Its number is one that its client gives it, which is lower than this.
+local FIRST_ARRIVAL = 1e13
 
 local function id_of(ticket)
   return ticket.client .. ":" .. ticket.token
@@ -23,11 +26,6 @@ local function lane_of(key)
   return "lane|" .. key .. "|"
 end
 
--- `holders` counts a key's running jobs, and `by` does so for each client.
-local function key_state(key)
-  return put("key:" .. key, get("key:" .. key) or { users = 0, holders = 0, by = {}, held = {} })
-end
-
 -- Move a ticket to the list `name`, or out of any.
 local function move(ticket, name)
   if ticket.list then
@@ -45,7 +43,7 @@ local function reopen(key)
   local state = key_state(key)
   cancel_timer("reopen|", state.timer, key)
   state.refused, state.timer = nil, nil
-  local parked = state.holders < (limits.per_key or NEVER) and first_in(lane_of(key))
+  local parked = state.holders < state.cap and first_in(lane_of(key))
   if parked then
     move(parked, "line|")
   end
@@ -55,7 +53,8 @@ end
 local function on_charges(act, ticket, ...)
   act(limits.rate, "", core.held, ticket.marks, ...)
   if ticket.key then
-    act(limits.per_key_rate, ticket.key, key_state(ticket.key).held, ticket.key_marks, ...)
+    local state = key_state(ticket.key)
+    act(state.rates, ticket.key, state.held, ticket.key_marks, ...)
     reopen(ticket.key)
   end
   save(ticket)
@@ -70,6 +69,7 @@ local function hold(ticket)
   if ticket.key then
     local state = key_state(ticket.key)
     state.holders, state.by[ticket.client] = state.holders + 1, (state.by[ticket.client] or 0) + 1
+    enlist(holders_of(ticket.key), id_of(ticket))
     reopen(ticket.key)
   end
 end
@@ -80,7 +80,8 @@ local function grant(ticket, time)
   hold(ticket)
   ticket.marks = charge(limits.rate, "", core.held, ticket.cost, time)
   if ticket.key then
-    ticket.key_marks = charge(limits.per_key_rate, ticket.key, key_state(ticket.key).held, ticket.cost, time)
+    local state = key_state(ticket.key)
+    ticket.key_marks = charge(state.rates, ticket.key, state.held, ticket.cost, time)
   end
   if next(ticket.marks) or next(ticket.key_marks) then
     ticket.start_by = time + get("client:" .. ticket.client).slack
@@ -103,11 +104,15 @@ local function add(ticket)
   core.arrivals, core.pending = core.arrivals + 1, core.pending + 1
   local client = client_of(me)
   ticket.client, client.pending = me, client.pending + 1
-  ticket.place = ticket.place or ticket.rank .. string.format("%014.0f", core.arrivals) .. id_of(ticket)
+  local arrival = ticket.kept_place or FIRST_ARRIVAL + core.arrivals
+  ticket.place = ticket.place or ticket.rank .. string.format("%014.0f", arrival) .. id_of(ticket)
   enlist("owned|", id_of(ticket))
   if ticket.key then
     local state = key_state(ticket.key)
-    state.users = state.users + 1
+    state.users, state.users_by[me] = state.users + 1, (state.users_by[me] or 0) + 1
+    if state.users == 1 and not ticket.limits then
+      update_key(ticket.key)
+    end
   end
   move(ticket, "line|")
 end
@@ -119,6 +124,7 @@ local function remove(ticket)
     if state then
       local left = state.by[ticket.client] - 1
       state.holders, state.by[ticket.client] = state.holders - 1, left > 0 and left or nil
+      delist(holders_of(ticket.key), id_of(ticket))
     end
     cancel_timer("start|", ticket.start_by, id_of(ticket))
     on_charges(record, ticket, now, "finished")
@@ -132,9 +138,13 @@ local function remove(ticket)
   delist("owned|", id_of(ticket))
   put("ticket:" .. id_of(ticket), false)
   if state then
-    state.users = state.users - 1
+    local left = state.users_by[ticket.client] - 1
+    state.users, state.users_by[ticket.client] = state.users - 1, left > 0 and left or nil
     if state.users == 0 then
+      remember_rates(ticket.key, state.rates)
       put("key:" .. ticket.key, false)
+    elseif left == 0 and say(ticket.key, ticket.client, nil) then
+      reopen(ticket.key)
     end
   end
 end
@@ -147,7 +157,7 @@ local function tickets_of(id)
   return tickets
 end
 
--- A silent client's tickets keep their places, for when it calls again.
+-- Tickets that stand aside keep their places, for when their client calls again.
 local function bring_back(id)
   for _, place in ipairs(list("aside|" .. id .. "|", -1)) do
     move(ticket_at(place), "line|")
@@ -157,7 +167,7 @@ end
 -- Deciding
 
 local function rates_of(ticket)
-  return { limits.rate, ticket.key and limits.per_key_rate }
+  return { limits.rate, ticket.key and key_state(ticket.key).rates }
 end
 
 local function can_ever_fit(ticket)
@@ -175,8 +185,9 @@ end
 -- The largest part that this ticket would take of what its client does not yet have of any limit.
 local function share_of(ticket, client)
   local share = ticket.weight / math.max((limits.concurrency or NEVER) - client.used, 1)
-  if ticket.key and limits.per_key then
-    share = math.max(share, 1 / math.max(limits.per_key - (key_state(ticket.key).by[ticket.client] or 0), 1))
+  if ticket.key then
+    local state = key_state(ticket.key)
+    share = math.max(share, 1 / math.max(state.cap - (state.by[ticket.client] or 0), 1))
   end
   for _, rates in ipairs(rates_of(ticket)) do
     for _, rate in ipairs(rates) do
@@ -208,8 +219,8 @@ local function key_allows(ticket, ahead)
     return nil
   end
   local opens, look_at = nil, NEVER
-  if state.holders < (limits.per_key or NEVER) then
-    opens, look_at = rates_allow(limits.per_key_rate, key, state.held, ticket, ahead)
+  if state.holders < state.cap then
+    opens, look_at = rates_allow(state.rates, key, state.held, ticket, ahead)
     if opens and paused_until(key) <= now then
       return opens
     end
@@ -225,7 +236,12 @@ end
 
 -- Decide about the first in line. If it must wait, return when to look again, and why.
 local function decide(ticket)
-  if not can_ever_fit(ticket) then
+  if ticket.key and not has_its_limits(ticket) then
+    client_of(ticket.client).uninformed = true
+    remind(ticket.client, now)
+    move(ticket, "aside|" .. ticket.client .. "|")
+    return reopen(ticket.key)
+  elseif not can_ever_fit(ticket) then
     tell(ticket, "unfit")
     return remove(ticket)
   elseif not is_there(ticket.client) then
@@ -287,7 +303,7 @@ local function dispatch()
   local key_due, key = first_timer("reopen|")
   if key_due < wake then
     wake, ticket = key_due, first_in(lane_of(key))
-    limited, unfinished = limited or #limits.per_key_rate > 0, wake < now + 1e-5
+    limited, unfinished = limited or #key_state(key).rates > 0, wake < now + 1e-5
   end
   if wake < NEVER then
     arrange_call(ticket and ticket.client, wake)

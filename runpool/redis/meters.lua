@@ -24,15 +24,24 @@ local function new_meter()
   return { used = 0, swept = 0, head = 0, tail = 0, last = 0, next_at = 0, behind = 0, stepped = 0, drained = 0 }
 end
 
+-- As it was left, which may be long ago.
+local function stored_meter(name)
+  return meters[name] and meters[name].state or get("meter:" .. name) or new_meter()
+end
+
 local function meter_of(rate, key)
   local name = rate.id .. ":" .. key
-  if not meters[name] then
-    local meter = get("meter:" .. name) or new_meter()
+  if not meters[name] or meters[name].rate ~= rate then
+    local meter = stored_meter(name)
     if rate.per and meter.last + rate.per <= now then
       meter.used, meter.head = 0, meter.tail
     elseif rate.capacity then
       if meter.capacity ~= rate.capacity then -- a bucket that has shrunk is at worst empty
-        meter.capacity, meter.used = rate.capacity, math.min(meter.used, rate.capacity)
+        local used = meter.used + (meter.beyond or 0)
+        meter.capacity, meter.used = rate.capacity, math.min(used, rate.capacity)
+        -- While clients disagree about a key, its bucket shrinks and grows over and over. If
+        -- that forgot what was used beyond the smaller one, each time would refill the larger.
+        meter.beyond = key ~= "" and limits.per_key_rate == BY_FUNCTION and used - meter.used or nil
       end
       if rate.refill and meter.used > 0 then
         local steps = math.max(math.floor((now - meter.stepped) / rate.every), 0)
@@ -61,7 +70,7 @@ local function bucket_take(meter, amount)
   if meter.used == 0 then
     meter.stepped, meter.drained = now, now
   end
-  meter.used = math.max(meter.used + amount, 0)
+  meter.used, meter.last = math.max(meter.used + amount, 0), now
 end
 
 -- Windows. Entries `head` to `tail` - 1 are the log, oldest first, and `used` is their sum. Each is
@@ -239,9 +248,10 @@ local function recount(rates, key, held, marks)
 end
 
 -- Of `old_rates`, the one whose past a new `rate` should count: the longest window of its unit,
--- or a bucket of its unit that is no longer among `rates`. Nil if `rate` is not new.
-local function forebear(rate, old_rates, rates)
-  local best, kept = nil, {}
+-- or a bucket of its unit that is no longer among `rates`. Failing that, for a key, any of its unit
+-- that is no longer there. Nil if `rate` is not new.
+local function forebear(rate, key, old_rates, rates)
+  local best, other_kind, kept = nil, nil, {}
   for _, each in ipairs(rates) do
     kept[each.id] = true
   end
@@ -252,25 +262,93 @@ local function forebear(rate, old_rates, rates)
       best = best and best.per > old.per and best or old
     elseif old.unit == rate.unit and old.capacity and rate.capacity and not kept[old.id] then
       best = old
+    elseif old.unit == rate.unit and key ~= "" and not kept[old.id] then
+      other_kind = old
     end
   end
-  return best
+  return best or other_kind
 end
 
--- Returns what must be added to the number of an entry in the old log, to find it in the new.
-local function copy_meter(old, rate)
-  local from_name, name = old.id .. ":", rate.id .. ":"
-  local from, before = get("meter:" .. from_name) or new_meter(), get("meter:" .. name) or new_meter()
-  local meter, shift = cmsgpack.unpack(cmsgpack.pack(from)), before.tail - from.head
+-- Each of the next three has `meter` count what `from` does. A key's rates may change back and
+-- forth, so `meter` may have a past of its own, and then only what has happened since is added.
+
+-- Returns the number of the first entry that was copied, and what to add to find it in the new log.
+local function copy_window(meter, name, from, from_name)
+  local first = from.tail
+  while first > from.head and (get(entry_field(from_name, first - 1)) or { 0 })[1] > meter.last do
+    first = first - 1
+  end
+  local shift = meter.tail - first
+  for n = first, from.tail - 1 do
+    meter.used = meter.used + put(entry_field(name, n + shift), get(entry_field(from_name, n)))[2]
+  end
+  meter.tail, meter.last = from.tail + shift, math.max(meter.last, from.last)
+  if first < from.tail then
+    meter.opened = from.opened
+  end
+  if from.next_at > meter.next_at then
+    meter.next_at, meter.behind, meter.refund_until = from.next_at, from.behind, from.refund_until
+  end
+  return first, shift
+end
+
+local function copy_into_bucket(meter, from, from_name, old)
+  local used = old.capacity and from.used or 0
   for n = from.head, from.tail - 1 do
-    put(entry_field(name, n + shift), get(entry_field(from_name, n)))
+    local time, size = unpack(get(entry_field(from_name, n)) or { 0, 0 })
+    used = used + (time + old.per > now and size or 0)
   end
-  meter.kept, meter.swept, meter.head, meter.tail = before.kept, before.swept, before.tail, from.tail + shift
-  if old.capacity and not old.refill then
-    meter.stepped = now -- a budget that gains a refill earns it from now on
+  if used > meter.used then
+    -- A budget or a window that gains a refill earns it from now on.
+    meter.stepped = old.refill and from.stepped or now
+    meter.used, meter.last, meter.drained = used, from.last, from.drained
+    meter.capacity, meter.beyond = nil, from.beyond
   end
-  put("meter:" .. name, meter)
-  return shift
+end
+
+-- A bucket does not know when it was used, so all of that counts from its latest use.
+local function copy_bucket_into_window(meter, name, from, rate)
+  if from.used > 0 and from.last > meter.last then
+    window_log(rate, meter, name, math.min(from.used, rate.limit), from.last)
+  end
+end
+
+-- Each new one of `rates` takes over the account of the likest old one, and the holders' marks.
+local function inherit(rates, key, held, old_rates, holders)
+  for _, rate in ipairs(rates) do
+    local old, first, shift = forebear(rate, key, old_rates, rates), math.huge, 0
+    local meter, name = meter_of(rate, key) -- which also keeps it for as long as the new rate needs
+    if old then
+      local from_name = old.id .. ":" .. key
+      if key == "" then -- all that the limiter did went through the old one
+        meter.used, meter.last, meter.next_at, meter.head = 0, 0, 0, meter.tail
+      end
+      if rate.capacity then
+        copy_into_bucket(meter, stored_meter(from_name), from_name, old)
+      elseif old.capacity then
+        copy_bucket_into_window(meter, name, meter_of(old, key), rate)
+      else
+        first, shift = copy_window(meter, name, stored_meter(from_name), from_name)
+      end
+      meters[name].rate = nil -- to bring it up to date again
+      meter_of(rate, key)
+    end
+    for _, ticket in ipairs(old and holders or {}) do
+      local marks = key == "" and ticket.marks or ticket.key_marks
+      local mark, former = marks[old.id], marks[rate.id]
+      if mark then
+        if former and not former.time then
+          let_go(held, rate.id, former.amount)
+        end
+        if not mark.time then
+          let_go(held, rate.id, -mark.amount)
+        end
+        -- Once it has left the old window, its number may be another's.
+        local copied = mark.entry and mark.entry >= first and mark.time + old.per > now
+        marks[rate.id] = { amount = mark.amount, time = mark.time, entry = copied and mark.entry + shift or nil }
+      end
+    end
+  end
 end
 
 -- Storing
@@ -286,11 +364,16 @@ local function forget_meter(name, meter)
   end
 end
 
+-- When the meter is as good as new.
+local function idle_at(rate, meter)
+  return rate.capacity and bucket_reaches(rate, meter, rate.capacity)
+    or math.max(meter.last + rate.per, meter.next_at, meter.refund_until or 0)
+end
+
 local function write_meters()
   for name, each in pairs(meters) do
     local rate, meter = each.rate, each.state
-    local idle = rate.capacity and bucket_reaches(rate, meter, rate.capacity)
-      or math.max(meter.last + rate.per, meter.next_at, meter.refund_until or 0)
+    local idle = idle_at(rate, meter)
     if idle > now then
       sweep(meter, name)
       keep_until("meter:" .. name, meter, idle)
@@ -307,6 +390,8 @@ local function forget(field)
   local kept = get(field)
   if kept and kept.tail then
     forget_meter(string.sub(field, #"meter:" + 1), kept)
+  elseif kept and kept.ends then
+    set_pause(string.sub(field, #"pause:" + 1), 0)
   else
     put(field, false)
   end

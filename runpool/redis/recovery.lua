@@ -54,7 +54,10 @@ local function start_afresh(stored)
   enlist("~", "") -- or the key would vanish whenever it is empty
   for _, field in ipairs(redis.call("HKEYS", STATE)) do
     local kind = string.match(field, "^%a+")
-    if kind == "meter" or kind == "pause" then
+    if kind == "pause" then
+      enlist("paused|", string.sub(field, #"pause:" + 1))
+    end
+    if kind == "meter" or kind == "rates" or kind == "pause" then
       set_timer("forget|", get(field).kept or now, field)
     elseif kind ~= "log" and kind ~= "begun" and kind ~= "core" then
       put(field, false)

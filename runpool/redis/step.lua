@@ -44,42 +44,30 @@ local function tell_everyone()
   end
 end
 
--- A new overall rate takes over the account of the likest old one, running jobs' marks and all.
-local function inherit(rate, old_rates, tickets)
-  local old = forebear(rate, old_rates, limits.rate)
-  if not old then
-    return
-  end
-  local shift = copy_meter(old, rate)
-  core.held[rate.id] = core.held[old.id]
-  for _, ticket in ipairs(tickets) do
-    local mark = ticket.marks and ticket.marks[old.id]
-    if mark then
-      local in_log = mark.entry and mark.time + old.per > now -- else its number may be another's
-      ticket.marks[rate.id] = { amount = mark.amount, time = mark.time, entry = in_log and mark.entry + shift or nil }
-    end
-  end
-end
-
 local function set_limits(text, version)
-  local old_rates, tickets = limits.rate, list("owned|", -1)
-  for index, id in ipairs(tickets) do
-    tickets[index] = get("ticket:" .. id)
+  local old_rates, holders, keys = limits.rate, {}, {}
+  for _, id in ipairs(list("owned|", -1)) do
+    local ticket = get("ticket:" .. id)
+    if ticket.marks then
+      table.insert(holders, ticket)
+    end
+    if ticket.key then
+      keys[ticket.key] = true
+    end
   end
   core.limits, limits = text, cjson.decode(text)
   core.version = version or math.max(math.floor(now * 1000), core.version + 1)
   write_meters()
-  for _, rate in ipairs(limits.rate) do
-    inherit(rate, old_rates, tickets)
-    meter_of(rate, "") -- so that it is kept for as long as the new limit needs
-  end
-  for _, ticket in ipairs(tickets) do
-    if ticket.marks and not ticket.start_by then
-      on_charges(recount, ticket)
-    elseif ticket.key then
-      reopen(ticket.key)
+  inherit(limits.rate, "", core.held, old_rates, holders)
+  for _, ticket in ipairs(holders) do
+    if not ticket.start_by then
+      recount(limits.rate, "", core.held, ticket.marks)
     end
     save(ticket)
+  end
+  for key in pairs(keys) do
+    update_key(key)
+    reopen(key)
   end
   tell_everyone()
 end
@@ -97,9 +85,20 @@ end
 local impatient = {}
 local apply = {}
 
+function apply.key_limits(key, text)
+  local state = get("key:" .. key)
+  if state and state.users_by[me] and say(key, me, text) then
+    reopen(key)
+  end
+end
+
 function apply.ask(ticket)
   if not mine(ticket.token) then
     add(ticket)
+  end
+  if ticket.limits then
+    apply.key_limits(ticket.key, ticket.limits)
+    ticket.limits = nil -- the key's record has them
   end
   if ticket.impatient then
     table.insert(impatient, ticket.token)
@@ -126,7 +125,10 @@ function apply.correct(token, cost, job)
   elseif job then
     amend(limits.rate, "", {}, paid(limits.rate, job.cost), cost)
     if job.key then
-      amend(limits.per_key_rate, job.key, {}, paid(limits.per_key_rate, job.cost), cost)
+      local own = limits.per_key_rate == BY_FUNCTION and (decode(job.limits).rates or {}) or limits.per_key_rate
+      local rates = get("key:" .. job.key) and key_state(job.key).rates or own
+      amend(rates, job.key, {}, paid(rates, job.cost), cost)
+      remember_rates(job.key, rates)
     end
   end
 end
@@ -137,14 +139,29 @@ function apply.withdraw(token)
 end
 
 function apply.pause(key, seconds)
-  set_pause(key, math.max(paused_until(key), now + seconds))
+  if now + seconds > math.max(paused_until(key), now) then
+    set_pause(key, now + seconds)
+    publish("pauses", { pauses = { [key] = seconds } })
+  end
 end
 
 function apply.look() end
 
-function apply.resume()
-  set_pause("", 0)
-  tell_everyone()
+function apply.resume(key)
+  set_pause(key, 0)
+  publish("pauses", { pauses = { [key] = 0 } })
+  if get("key:" .. key) then
+    reopen(key)
+  end
+end
+
+-- Not in the reply, which the client might take in out of turn with the news of later pauses.
+local function send_all_pauses()
+  local pauses = {}
+  for _, key in ipairs(list("paused|", -1)) do
+    pauses[key] = math.max(paused_until(key) - now, 0)
+  end
+  publish(me, { pauses = pauses, complete = true })
 end
 
 function apply.refill(id, amount)
@@ -183,7 +200,7 @@ local function synchronise()
     if ticket.running and not mine(ticket.token).marks then
       local held = mine(ticket.token) -- its start is past, and was charged then if it could be
       hold(held)
-      held.marks, held.key_marks = paid(limits.rate, held.cost), held.key and paid(limits.per_key_rate, held.cost) or {}
+      held.marks, held.key_marks = paid(limits.rate, held.cost), held.key and paid(key_state(held.key).rates, held.cost) or {}
       on_charges(recount, held)
     end
   end
@@ -228,10 +245,10 @@ local function serve()
   client.expires, client.round_trip, client.slack = now + call.lease, call.round_trip, call.slack
   core.leased_until = math.max(core.leased_until, client.expires)
   core.heartbeat = math.max(core.heartbeat, call.heartbeat)
-  if client.silent then
+  if client.silent or client.uninformed then
     bring_back(me)
   end
-  client.silent, client.alarm, client.doubted, client.unheard = nil, nil, nil, 0
+  client.silent, client.uninformed, client.alarm, client.doubted, client.unheard = nil, nil, nil, nil, 0
   for n = math.max(client.applied - call.sent_before, 0) + 1, #call.ops do
     local op = call.ops[n]
     apply[op[1]](op[2], op[3], op[4])
@@ -241,6 +258,9 @@ local function serve()
     client.round, client.version = call.round, nil
     synchronise()
     stop_awaiting(client)
+    if call.follows_pauses then
+      send_all_pauses()
+    end
   end
   return client
 end
@@ -274,8 +294,14 @@ end
 for _, token in ipairs(impatient) do
   local ticket = mine(token)
   if ticket and not ticket.marks then
-    tell(ticket, unfinished and "ask again" or "refused")
-    if not unfinished then
+    if unfinished or ticket.key and not has_its_limits(ticket) then
+      tell(ticket, "ask again")
+    elseif ticket.undecided then -- it keeps its place, while its client decides whether to shed it
+      tell(ticket, "must wait")
+      ticket.impatient = nil
+      save(ticket)
+    else
+      tell(ticket, "must wait")
       remove(ticket)
       refused = true
     end

@@ -4,6 +4,7 @@
 
 local STATE, ORDER = KEYS[1], KEYS[2]
 local NEVER = 1e12 -- a time that does not come
+local BY_FUNCTION = "by function" -- in place of a per-key limit: see keys.lua
 local MOST_STEPS = 256 -- things done of each kind in one call; the caller comes back for the rest
 
 local call = cjson.decode(ARGV[1])
@@ -147,7 +148,7 @@ local function last_kept()
   return member and time_of(string.sub(member, #"forget|" + 1)) or 0
 end
 
--- The key "" stands for the whole limiter.
+-- The key "" stands for the whole limiter. The list "paused|" has each key that has a pause.
 
 local function paused_until(key)
   local pause = get("pause:" .. key)
@@ -158,8 +159,10 @@ local function set_pause(key, time)
   local pause = get("pause:" .. key) or {}
   pause.ends = math.min(time, NEVER)
   if time > now then
+    enlist("paused|", key)
     keep_until("pause:" .. key, pause, pause.ends)
   else
+    delist("paused|", key)
     discard("pause:" .. key, pause)
   end
 end

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import partial
 from types import TracebackType
@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from .._api import limiter as api
 from .._base import checks
 from .._base.checks import Seconds
+from .._values.by_key import PerKeyRate
 from .._values.events import Statistics
+from .._values.pushback import Breaker
 from .._values.rates import Rates
 from ._limiter import BaseLimiter, Limiter
 from ._loop import Errand, Process, this_process
@@ -21,6 +23,7 @@ from ._loop import Errand, Process, this_process
 if TYPE_CHECKING:
     from .. import redis
     from ..redis._client import ClientFactory
+    from ..redis._keys import PerKey
 
 R = TypeVar("R")
 
@@ -56,8 +59,11 @@ class RedisLimiter(BaseLimiter["redis.RedisLimiter"]):
         name: str,
         concurrency: float = math.inf,
         rate: Rates = None,
-        per_key: float | None = None,
-        per_key_rate: Rates = None,
+        per_key: PerKey = None,
+        per_key_rate: PerKeyRate = None,
+        breaker: Breaker | None = None,
+        max_pending: int | None = None,
+        max_wait: Seconds | None = None,
         lease: Seconds = 30,
         on_outage: Literal["wait", "raise"] | Limiter | api.Limiter = "wait",
         on_lease_lost: Literal["cancel", "continue"] = "cancel",
@@ -84,6 +90,16 @@ class RedisLimiter(BaseLimiter["redis.RedisLimiter"]):
         """The shared rates, as last heard from Redis."""
         return self._inner.rate
 
+    @property
+    def per_key(self) -> PerKey:
+        """Each key's shared cap, as last heard from Redis, or this process's function for it."""
+        return self._inner.per_key
+
+    @property
+    def per_key_rate(self) -> PerKeyRate:
+        """Each key's shared rates, as last heard from Redis, or this process's function."""
+        return self._inner.per_key_rate
+
     def set_concurrency(self, concurrency: float) -> None:
         """Change the cap for every process."""
         self._request(self._inner.set_concurrency, concurrency)
@@ -92,13 +108,21 @@ class RedisLimiter(BaseLimiter["redis.RedisLimiter"]):
         """Change the rates for every process."""
         self._request(self._inner.set_rate, rate)
 
-    def pause(self, seconds: Seconds | None = None) -> None:
-        """Start nothing in any process for ``seconds``, or until `resume`."""
-        self._request(self._inner.pause, seconds)
+    def set_per_key(self, per_key: PerKey) -> None:
+        """Change each key's cap for every process. A function must be given in each of them."""
+        self._request(self._inner.set_per_key, per_key)
 
-    def resume(self) -> None:
-        """End a pause, that of a `RetryAfter` without a key included."""
-        self._request(self._inner.resume)
+    def set_per_key_rate(self, per_key_rate: PerKeyRate) -> None:
+        """Change each key's rates, as `set_per_key` does its cap. Past use still counts."""
+        self._request(self._inner.set_per_key_rate, per_key_rate)
+
+    def pause(self, seconds: Seconds | None = None, *, key: Hashable = None) -> None:
+        """Start nothing, or nothing of ``key``, anywhere, for ``seconds`` or until `resume`."""
+        self._request(partial(self._inner.pause, seconds, key=key))
+
+    def resume(self, *, key: Hashable = None) -> None:
+        """End the limiter's pause, or that of ``key``, even if a `RetryAfter` began it."""
+        self._request(partial(self._inner.resume, key=key))
 
     def refill(self, amount: float, *, unit: str | None = None) -> None:
         """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""

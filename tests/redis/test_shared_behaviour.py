@@ -12,14 +12,18 @@ import pytest
 from helpers import background, echo, idle
 from loops import BACKENDS, run, settle
 from outcome import Error, Value
+from redis_helpers import is_free, until
 
 from runpool import (
+    Adaptive,
+    Breaker,
     Bucket,
     Deadlock,
     JobCancelled,
     Limiter,
     Queue,
     Rate,
+    Rejected,
     Retry,
     RetryAfter,
     current_job,
@@ -69,6 +73,11 @@ class Kit:
         else:
             await getattr(limit, f"set_{name}")(value)
 
+    async def reaches(self, limit, active, pending):
+        """Wait for these counts, and for Redis to have answered all that led to them."""
+        await until(lambda: echo((limit.active_count, limit.pending_count) == (active, pending)))
+        await self.call(limit.statistics)
+
     def check(self, ticks, items=None):
         tolerance = 1e-6 if self.url is None else 0.49
         assert [time for _, time in self.starts] == pytest.approx(ticks, abs=tolerance)
@@ -114,6 +123,8 @@ def tokens(amount):
         ({"rate": Bucket(3, refill=2, every=2 * T)}, [0, 0, 0, 2, 2, 4]),
         ({"rate": [Rate(2, per=T), Rate(3, per=3 * T)]}, [0, 0, 1, 3, 3, 4]),
         ({"per_key": 2}, [0, 0, 1, 1, 2]),
+        ({"per_key": lambda key: 2}, [0, 0, 1, 1, 2]),
+        ({"per_key_rate": lambda key: Rate(1, per=T, from_finish=True)}, [0, 2, 4]),
         ({"per_key_rate": Rate(1, per=T, from_finish=True)}, [0, 2, 4]),
         ({"per_key_rate": Bucket(2, refill=1, every=T)}, [0, 0, 1, 2]),
     ],
@@ -370,3 +381,253 @@ async def test_clear_queue_deadlock_timeouts_and_events(kit):
         with pytest.raises(TimeoutError):
             await limit.run(anyio.sleep, 9, timeout=0.01)
     assert kinds == ["queued", "started", "empty", "failed", "idle"]
+
+
+# Limits by key
+
+
+async def frees(limit, keys, **options):
+    return [await is_free(limit, key=key, **options) for key in keys]
+
+
+@shared
+async def test_each_key_has_the_limits_that_its_function_gives(kit):
+    rates = {"a": Rate(1, per=600), "b": [Bucket(2), Rate(9, per=600)]}
+    async with kit.limiter(per_key={"c": 1, "d": 2}.get, per_key_rate=rates.get) as limit:
+        assert await frees(limit, "aabbbeee") == [1, 0, 1, 1, 0, 1, 1, 1]
+        async with limit.slot(key="c"), limit.slot(key="d"), limit.slot(key="e"):
+            assert await frees(limit, "cde") == [0, 1, 1]
+            with pytest.raises(Deadlock):
+                await limit.run(echo, key="c")
+
+
+@pytest.mark.parametrize("option", ["per_key", "per_key_rate"])
+@shared
+async def test_a_fault_in_the_function_fails_that_job_and_spends_nothing(kit, option):
+    async with kit.limiter(rate=Bucket(2), **{option: lambda k: {"a": None, "b": "9"}[k]}) as limit:
+        _, bad, missing = await map_settled(echo, "abc", limiter=limit, key=str)
+        assert (type(bad.error), type(missing.error)) == (TypeError, KeyError)
+        assert await frees(limit, "aa") == [1, 0]
+
+
+@pytest.mark.parametrize("limits", [{"per_key": 1}, {"per_key_rate": lambda key: Bucket(1)}])
+@shared
+async def test_a_job_must_give_a_key_or_none(kit, limits):
+    async with kit.limiter(**limits) as limit:
+        with pytest.raises(ValueError, match="no key was given"):
+            await limit.run(echo)
+        async with limit.slot(key=None):
+            assert await is_free(limit, key=None)
+
+
+@pytest.mark.parametrize("before", [1, lambda key: 1])
+@pytest.mark.parametrize("after", [2, lambda key: 2])
+@shared
+async def test_a_new_cap_applies_to_the_keys_in_use(kit, before, after):
+    async with kit.limiter(per_key=before) as limit, background() as tasks:
+        for _ in range(3):
+            tasks.group.start_soon(limit(anyio.sleep_forever, key="k"))
+        await kit.reaches(limit, 1, 2)
+        with pytest.raises(ZeroDivisionError):
+            await kit.set(limit, "per_key", lambda key: 1 / 0)
+        assert (limit.per_key, limit.per_key_rate) == (before, None)
+        await kit.set(limit, "per_key", after)
+        await kit.reaches(limit, 2, 1)
+        assert (limit.per_key, await is_free(limit, key="k")) == (after, False)
+        await kit.set(limit, "per_key", None)
+        await kit.reaches(limit, 3, 0)
+        assert limit.per_key is None
+        tasks.group.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (Rate(9, per=600), Rate(3, per=600)),
+        (Rate(9, per=600), Rate(3, per=900)),
+        (Rate(9, per=600), [Rate(9, per=600), Rate(3, per=300)]),
+        (Rate(9, per=600, from_finish=True), Rate(3, per=900, from_finish=True)),
+        (Bucket(9), Bucket(3, refill=1, every=600)),
+        (Rate(9, per=600), Bucket(3, refill=1, every=600)),
+        (Bucket(9, refill=1, every=600), Rate(3, per=600)),
+    ],
+)
+@pytest.mark.parametrize("by_function", [(False, False), (True, True), (False, True)])
+@shared
+async def test_a_keys_past_use_counts_under_its_new_rates(kit, before, after, by_function):
+    before, after = (
+        (lambda key, rates=rates: rates) if wrap else rates
+        for rates, wrap in zip((before, after), by_function, strict=True)
+    )
+    async with kit.limiter(per_key_rate=before) as limit:
+        assert await frees(limit, ["idle", "idle", "busy"]) == [1, 1, 1]
+        async with limit.slot(key="busy"):
+            await kit.set(limit, "per_key_rate", after)
+        assert limit.per_key_rate == after
+        assert await frees(limit, ["idle", "idle", "busy", "busy"]) == [1, 0, 1, 0]
+
+
+@shared
+async def test_a_cost_is_corrected_across_a_change_of_its_keys_rates(kit):
+    async with kit.limiter(per_key_rate=lambda key: Rate(10, per=600, unit="tokens")) as limit:
+        async with limit.slot(key="k", cost=tokens(8)) as job:
+            await kit.set(limit, "per_key_rate", lambda key: Rate(10, per=900, unit="tokens"))
+            job.correct_cost(tokens=3)
+        assert [await is_free(limit, key="k", cost=tokens(n)) for n in (8, 7, 1)] == [0, 1, 0]
+
+
+@shared
+async def test_a_key_is_paused_and_resumed(kit):
+    async with kit.limiter() as limit, background() as tasks:
+        await kit.call(limit.pause, key="a")
+        await kit.call(limit.pause, 600, key=("b", 1))
+        tasks.group.start_soon(limit(echo, key="a"))
+        await kit.reaches(limit, 0, 1)
+        await kit.call(limit.resume)
+        assert await frees(limit, ["a", ("b", 1), "c", None]) == [0, 0, 1, 1]
+        await kit.call(limit.resume, key="a")
+        await kit.reaches(limit, 0, 0)
+        assert await frees(limit, ["a", ("b", 1)]) == [1, 0]
+
+
+# Servers that push back
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+@shared
+async def test_a_refused_job_keeps_its_place_and_its_attempts(kit, key):
+    async def job(item):
+        started.append(item)
+        if item in (1, 2) and current_job().attempt == 1:
+            raise RetryAfter(0.01)
+
+    started = []
+    async with kit.limiter(concurrency=1) as limit:
+        await for_each(job, range(6), limiter=limit, key=key, retry=Retry(1), concurrency=4)
+    assert started == [0, 1, 1, 2, 2, 3, 4, 5]
+
+
+async def fail():
+    raise ConnectionError
+
+
+async def trip(limit, key):
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            await limit.run(fail, key=key)
+
+
+def breaker_events(limit):
+    seen = []
+    limit.subscribe(lambda e: e.kind.startswith("breaker") and seen.append((e.kind, e.key)))
+    return seen
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+@shared
+async def test_a_breaker_opens_probes_one_at_a_time_and_closes(kit, key):
+    async def job(item):
+        started.append(item)
+        await anyio.sleep(T / 4)
+        at_once.append(limit.active_count)
+        if len(started) == 1:
+            raise ConnectionError
+
+    started, at_once = [], []
+    async with kit.limiter(breaker=Breaker(ConnectionError, failures=2)) as limit:
+        events = breaker_events(limit)
+        await trip(limit, key)
+        assert events == [("breaker_opened", key)]
+        assert await is_free(limit, key="other") == (key is not None)
+        await for_each(job, range(5), limiter=limit, key=key, retry=Retry(2))
+    assert (started[:2], at_once[:2], sorted(started)) == ([0, 1], [1, 1], [0, 0, 1, 2, 3, 4])
+    assert events == [("breaker_opened", key), ("breaker_closed", key)]
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("begun", [False, True])
+@shared
+async def test_a_cancelled_probe_makes_way_for_another(kit, key, begun):
+    async with kit.limiter(breaker=Breaker(ConnectionError, failures=2)) as limit:
+        events = breaker_events(limit)
+        await trip(limit, key)
+        await kit.call(limit.pause, 0 if begun else None)
+        async with background() as tasks:
+            tasks.group.start_soon(limit(anyio.sleep_forever, key=key))
+            await (kit.reaches(limit, 1, 0) if begun else anyio.sleep(1.2))
+            tasks.group.cancel_scope.cancel()
+        await kit.call(limit.resume)
+        with anyio.fail_after(20):
+            await limit.run(echo, key=key)
+    assert events[-1] == ("breaker_closed", key)
+
+
+@shared
+async def test_a_breaker_that_has_given_up_refuses_and_spends_nothing(kit):
+    async def recovers():
+        return isinstance((await map_settled(echo, [0], limiter=limit))[0], Value)
+
+    breaker = Breaker(ConnectionError, failures=2, give_up=0)
+    async with kit.limiter(rate=Bucket(4), breaker=breaker) as limit:
+        await trip(limit, None)
+        with pytest.raises(Rejected) as refused:
+            await limit.run(echo)
+        assert refused.value.reason == "unavailable"
+        await until(recovers)
+        assert await frees(limit, [None, None]) == [1, 0]
+
+
+@pytest.mark.parametrize("max_pending", [0, 2])
+@shared
+async def test_only_callers_that_really_wait_fill_max_pending(kit, max_pending):
+    async def caller(n):
+        try:
+            async with limit:
+                served.append(n)
+                await go.wait()
+        except Rejected as error:
+            shed.append(error.reason)
+
+    served, shed, kinds, go, fit = [], [], [], anyio.Event(), 4 + max_pending
+    async with kit.limiter(concurrency=4, rate=Bucket(fit + 1), max_pending=max_pending) as limit:
+        limit.subscribe(lambda event: kinds.append(event.kind))
+        async with background() as tasks:
+            for n in range(10):
+                tasks.group.start_soon(caller, n)
+            await until(lambda: echo(len(shed) >= 10 - fit))
+            stats = await kit.call(limit.statistics)
+            assert (stats.active, stats.pending, stats.rejected) == (4, max_pending, 10 - fit)
+            go.set()
+        assert (len(served), shed) == (fit, ["full"] * (10 - fit))
+        assert (kinds.count("queued"), kinds.count("rejected")) == (fit, 10 - fit)
+        assert await frees(limit, [None, None]) == [1, 0]
+
+
+@pytest.mark.parametrize("max_wait", [0, 5 * T])
+@shared
+async def test_a_caller_that_has_waited_too_long_has_spent_nothing(kit, max_wait):
+    async with kit.limiter(rate=Bucket(2), max_wait=max_wait) as limit:
+        await limit.run(echo)
+        await kit.call(limit.pause)
+        with pytest.raises(Rejected) as refused:
+            await limit.run(echo)
+        await kit.call(limit.resume)
+        assert (refused.value.reason, await frees(limit, [None, None])) == ("waited", [1, 0])
+        assert (await kit.call(limit.statistics)).rejected == 2
+
+
+@pytest.mark.parametrize(("cap", "most"), [(2, 50), (50, 3)])
+@shared
+async def test_an_adaptive_map_works_beside_the_limiters_cap(kit, cap, most):
+    async def job(item):
+        at_once.append(limit.active_count)
+        await anyio.sleep(0.002)
+        if item % 20 == 7 and current_job().attempt == 1:
+            raise RetryAfter(0.01)
+        return item
+
+    at_once = []
+    async with kit.limiter(concurrency=cap) as limit:
+        options = {"limiter": limit, "concurrency": Adaptive(max=most), "retry": Retry()}
+        assert await map_concurrent(job, range(60), **options) == list(range(60))
+    assert 1 < max(at_once) <= min(cap, most)

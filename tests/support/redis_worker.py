@@ -14,7 +14,9 @@ def say(*words):
     print(*words, flush=True)
 
 
-async def main(url, seconds, jobs=1, priority=0, rate=None, skew=0, **options):
+async def main(url, seconds, jobs=1, priority=0, rate=None, skew=0, key=None, caps=None, **options):
+    if caps:
+        options["per_key"] = caps.get
     real = time.monotonic
     if skew:  # every clock in this process is wrong
         time.time = lambda wall=time.time: wall() + skew
@@ -30,7 +32,7 @@ async def main(url, seconds, jobs=1, priority=0, rate=None, skew=0, **options):
     async with RedisLimiter.connect(url, name="t", rate=rate and Rate(*rate), **options) as limit:
         say("ready")
         try:
-            await for_each(job, range(jobs), limiter=limit, priority=priority)
+            await for_each(job, range(jobs), limiter=limit, priority=priority, key=key)
         except LeaseLost:
             say("lost")
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -14,7 +15,7 @@ from helpers import idle
 from loopback import serve
 from redis_servers import free_port, wait_for
 
-from runpool import Bucket, Deadlock, Limiter, Rate, current_job, sync
+from runpool import Bucket, Deadlock, Limiter, Rate, Rejected, current_job, sync
 from runpool.redis import StoreUnavailable
 
 forks = pytest.mark.skipif(sys.platform == "win32", reason="it forks")
@@ -46,6 +47,25 @@ def test_two_connections_share_their_limits(redis):
         assert not a.statistics().paused and idle(a) and repr(a).startswith("<sync.RedisLimiter(")
     with pytest.raises(StoreUnavailable, match="block has ended"):
         a.run(int, cost={"tokens": 0})
+
+
+def test_limits_and_pauses_by_key_and_shedding(redis):
+    def is_free(limit, key):
+        with suppress(Rejected), limit.slot(key=key):
+            return True
+        return False
+
+    caps = {"one": 1}.get
+    with connect(redis, per_key=caps) as a, connect(redis, per_key=caps, max_pending=0) as b:
+        with a.slot(key="one"), a.slot(key="free"):
+            assert [is_free(b, "one"), is_free(b, "free")] == [False, True]
+        a.pause(key="free")
+        assert not is_free(b, "free")
+        a.resume(key="free")
+        a.set_per_key(3)
+        a.set_per_key_rate(Bucket(1))
+        assert [is_free(b, "free"), is_free(b, "free")] == [True, False]
+        assert (b.per_key, b.per_key_rate) == (3, Bucket(1))
 
 
 def test_a_rate_holds_over_threads(redis):
@@ -117,6 +137,33 @@ def test_a_forked_child_joins_by_itself_even_during_an_outage(redis):
             assert (parent.communicate("\n", timeout=30)[0], parent.returncode) == ("1\n", 0)
         finally:
             parent.kill()
+
+
+FORKS_WITH_FUNCTIONS = """
+import os, sys
+from runpool import Bucket, Rejected, sync
+
+def is_free(key):
+    try:
+        return limit.run(lambda: True, key=key)
+    except Rejected:
+        return False
+
+with sync.RedisLimiter.connect(sys.argv[1], name="t", per_key={"a": 1}.get, max_pending=0) as limit:
+    limit.set_per_key_rate({"b": Bucket(1)}.get)
+    with limit.slot(key="a"):
+        if not (child := os.fork()):
+            print(*map(is_free, "abbc"), flush=True)
+            sys.exit()
+        os.waitpid(child, 0)
+"""
+
+
+@forks
+def test_a_forked_child_keeps_the_functions(redis):
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKS_WITH_FUNCTIONS]
+    done = subprocess.run([*command, redis.url], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("False True False True\n", "")
 
 
 @forks
