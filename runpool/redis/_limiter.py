@@ -191,8 +191,8 @@ class RedisLimiter(BaseLimiter):
         await self._request("refill", bucket, checks.amount("amount", amount, zero=True))
 
     async def statistics(self) -> Statistics:
-        """A frozen snapshot. ``succeeded``, ``failed`` and ``cancelled`` count this process's
-        jobs, and the rest describe all processes."""
+        """A frozen snapshot. ``succeeded``, ``failed``, ``cancelled`` and ``rejected`` count this
+        process's jobs, and the rest describe all processes."""
         await self._request("look")
         limits = self._limits
         shared = limits.link.latest

@@ -129,8 +129,8 @@ class RedisLimiter(BaseLimiter["redis.RedisLimiter"]):
         self._request(partial(self._inner.refill, amount, unit=unit))
 
     def statistics(self) -> Statistics:
-        """A frozen snapshot. ``succeeded``, ``failed`` and ``cancelled`` count this process's
-        jobs, and the rest describe all processes."""
+        """A frozen snapshot. ``succeeded``, ``failed``, ``cancelled`` and ``rejected`` count this
+        process's jobs, and the rest describe all processes."""
         return self._request(self._inner.statistics)
 
 

@@ -119,7 +119,7 @@ def test_cancellation_at_any_step_leaks_nothing(redis, backend, way, from_connec
 
     async def jobs(limit):
         await limit.run(echo, key="k")
-        async with limit:
+        async with limit.slot(key=None):
             await anyio.lowlevel.checkpoint()
         await for_each(echo, "aab", limiter=limit, key=str)
 

@@ -284,7 +284,7 @@ async def test_a_cut_off_holder_is_cancelled_before_its_slot_is_given_away(
     "options", [{"concurrency": 1, "on_lease_lost": "continue"}, {"rate": Rate(9), "per_key": 1}]
 )
 async def test_jobs_that_may_continue_or_hold_no_capped_slot_go_on(two_backends, redis, options):
-    async with connect(redis, lease=0.6, **options) as limit, limit:
+    async with connect(redis, lease=0.6, **options) as limit, limit.slot(key=None):
         redis.freeze()
         await anyio.sleep(0.8)
         redis.thaw()

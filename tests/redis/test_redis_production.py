@@ -244,6 +244,10 @@ def test_every_key_that_the_script_touches_is_declared(redis, tmp_path):
             await limit.refill(1)
             await limit.set_rate(Rate(50, per=2))
             await limit.set_concurrency(3)
+            await limit.set_per_key_rate(lambda key: Rate(2, per=0.1))
+            await limit.pause(key="e")
+            await limit.resume(key="e")
+            await for_each(echo, "abab", limiter=limit, key=str)
             redis.cli("FLUSHALL")
             await for_each(echo, "cdcd", limiter=limit, key=str)
 

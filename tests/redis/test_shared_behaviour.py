@@ -445,7 +445,7 @@ async def test_a_new_cap_applies_to_the_keys_in_use(kit, before, after):
     [
         (Rate(9, per=600), Rate(3, per=600)),
         (Rate(9, per=600), Rate(3, per=900)),
-        (Rate(9, per=600), [Rate(9, per=600), Rate(3, per=300)]),
+        (Rate(9, per=600), [Rate(3, per=300), Rate(9, per=600)]),
         (Rate(9, per=600, from_finish=True), Rate(3, per=900, from_finish=True)),
         (Bucket(9), Bucket(3, refill=1, every=600)),
         (Rate(9, per=600), Bucket(3, refill=1, every=600)),

@@ -55,8 +55,8 @@ async def main(where, holds=(0,), tasks=None, keys=(None,), seed=0, **limits):
             await limit.run(job, item, key=item[0])
 
     async def map_all():
-        keyed = {"key": lambda item: item[0]} if any(keys) else {}
-        await for_each(job, items, limiter=limit, **keyed)
+        key = (lambda item: item[0]) if any(keys) else None
+        await for_each(job, items, limiter=limit, key=key)
 
     async def keep_at(work):
         while True:
