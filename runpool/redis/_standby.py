@@ -25,6 +25,8 @@ from .._run.callers import Call
 from .._values.options import JobOptions
 from . import _wire as wire
 
+_LEEWAY = 1.0  # seconds by which our reckoning of a pause's end may differ from Redis's
+
 
 class Standby:
     """For each ticket, a task waits for a slot of the local limiter and holds it."""
@@ -93,18 +95,26 @@ class Standby:
 
     def follow(self, pauses: Mapping[str, float], complete: bool = False) -> None:
         """Take in what `Listener.hear_pauses` is told."""
-        ended = dict.fromkeys(self._pauses, 0.0) if complete else {}
-        for name, seconds in {**ended, **pauses}.items():
+        if complete:
+            now = anyio.current_time()
+            for name, timer in list(self._pauses.items()):
+                # We may have missed a resume, and even a shorter pause that followed it.
+                if name not in pauses or timer[0] > now + pauses[name] + _LEEWAY:
+                    self._resume(name)
+        for name, seconds in pauses.items():
             if seconds:
                 self._note_pause(name, seconds)
                 if name == "" or name in self._passed_on:
                     self._pass_on(self._passed_on.get(name))
             elif name in self._pauses:
-                if name in self._passed_on:
-                    self._scheduler.bind()
-                    with suppress(Exception):  # see `_pass_on`
-                        self._scheduler.resume(self._passed_on[name])
-                self._forget_pause(name)
+                self._resume(name)
+
+    def _resume(self, name: str) -> None:
+        if name in self._passed_on:
+            self._scheduler.bind()
+            with suppress(Exception):  # see `_pass_on`
+                self._scheduler.resume(self._passed_on[name])
+        self._forget_pause(name)
 
     def forget_past_pauses(self) -> None:
         if self._pauses:

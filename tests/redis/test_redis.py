@@ -53,12 +53,19 @@ async def test_priority_then_arrival_is_global(two_backends, redis):
 
 
 async def test_nothing_is_sent_while_idle_or_waiting(real_clock, redis):
+    async def job():
+        started.set()
+        await anyio.sleep_forever()
+
+    started = anyio.Event()
     limits = {"concurrency": 1, "rate": Rate(2, per=60), "per_key": 1}
     async with connect(redis, **limits) as a, connect(redis, **limits) as b:
         async with anyio.create_task_group() as group:
             for limit in (a, b, a, b):
-                group.start_soon(limit(anyio.sleep_forever, key="k"))
-            await counts(a, 1, 3)
+                group.start_soon(limit(job, key="k"))
+            await started.wait()
+            for limit in (a, b):  # so that the news of that start has been sent
+                await counts(limit, 1, 3)
             redis.cli("CONFIG", "RESETSTAT")
             await anyio.sleep(0.5)
             assert set(redis.command_stats()) == {"config|resetstat"}

@@ -8,7 +8,17 @@ import pytest
 from helpers import echo, idle
 from redis_helpers import Worker, connect, counts, is_free, proxy_to, until
 
-from runpool import Adaptive, Bucket, Limiter, Rate, Rejected, RetryAfter, for_each, map_settled
+from runpool import (
+    Adaptive,
+    Breaker,
+    Bucket,
+    Limiter,
+    Rate,
+    Rejected,
+    RetryAfter,
+    for_each,
+    map_settled,
+)
 from runpool.redis import LeaseLost, StoreUnavailable
 
 STATE, ORDER = "runpool:2:{t}:state", "runpool:2:{t}:order"
@@ -312,6 +322,7 @@ async def test_the_standby_learns_of_a_resume_that_it_missed(two_backends, redis
             assert not await is_free(limit, key="k")
             await other.resume(key="k")
             await other.resume()
+            await other.pause(1)
             proxy.blocked = False
             await until(lambda: is_free(local, key="k"))
 
@@ -338,3 +349,18 @@ async def test_max_pending_holds_in_an_outage(two_backends, redis, slots):
             assert set(shed) == {"full"}
             tasks.cancel_scope.cancel()
         assert idle(limit)
+
+
+async def test_a_caller_that_the_breaker_holds_is_not_shed_for_those_that_ask(two_backends, redis):
+    async def fail():
+        raise ConnectionError
+
+    breaker = Breaker(ConnectionError, failures=1)
+    async with connect(redis, max_pending=1, breaker=breaker) as limit:
+        with pytest.raises(ConnectionError):
+            await limit.run(fail, key="down")
+        async with anyio.create_task_group() as tasks:
+            for key in ["up"] * 5 + ["down"] + ["up"] * 5:
+                tasks.start_soon(limit(echo, key=key))
+        assert (await limit.statistics()).succeeded == 11
+        assert not limit._callers._undecided

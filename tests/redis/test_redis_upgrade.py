@@ -92,6 +92,22 @@ except RetryAfter:
     }
 
 
+async def test_it_carries_over_to_limits_by_function(two_backends, redis, old):
+    body = """
+await limit.run(anyio.sleep, 0, key="half")
+try:
+    async with limit.slot(key="resumed"):
+        raise RetryAfter(600)
+except RetryAfter:
+    pass
+"""
+    with old("per_key_rate=Rate(2, per=600)", body) as process:
+        assert (process.stdout.read(), process.wait()) == ("", 0)
+    async with connect(redis, per_key_rate=lambda key: Rate(2, per=600)) as limit:
+        await limit.resume(key="resumed")
+        assert [await is_free(limit, key=key) for key in ["half", "resumed"] * 2] == [1, 1, 0, 0]
+
+
 async def test_a_new_process_is_refused_while_an_old_one_lives(two_backends, redis, old):
     async def joins():
         try:
