@@ -460,6 +460,7 @@ class Scheduler:
             self.reporter.report(ticket, "retrying", now, error)
         ticket.state, ticket.started, ticket.task = BACKING_OFF, None, None
         ticket.attempt += 1
+        ticket.kept_place = in_place
         self.total.pending += 1
         submitter.pending += 1
         if self.learner is not None and (feedback := self.learner.open_circuit(ticket)):
@@ -476,7 +477,7 @@ class Scheduler:
             self._stop_backing_off(ticket)
             self._rejoin_line(ticket)
 
-        ticket.state = BACKING_OFF
+        ticket.state, ticket.kept_place = BACKING_OFF, True
         ticket.submitter.backing_off[ticket] = self._timers.at(NEVER, arrive)
         ticket.submitter.benched[ticket], feedback.benched[ticket] = feedback, arrive
 
