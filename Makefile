@@ -12,7 +12,7 @@ $(VENV)-%/ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet $(PIP_ARGS) --group $* -e ".[$(EXTRAS)]"
 	touch $@
 
-EXTRAS = trio,redis,progress
+EXTRAS = trio,redis,progress,httpx,httpx2,otel
 demo: EXTRAS = progress
 
 # make demo URLS="https://example.com https://example.org"

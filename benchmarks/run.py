@@ -21,6 +21,8 @@ SECTIONS = [
     "history",
     "checkpoint",
     "blocking",
+    "transport",
+    "hard_batch",
     "threads",
     "processes",
     "redis",

@@ -23,13 +23,18 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
-    def do_GET(self):
+    def do_POST(self):
+        self.do_GET(self.rfile.read(int(self.headers["Content-Length"])))
+
+    do_PUT = do_POST
+
+    def do_GET(self, *body):
         server = self.server
         with server.lock:
             server.busy += 1
             server.most_at_once = max(server.most_at_once, server.busy)
         try:
-            status, text, headers = server.respond(self.path)
+            status, text, headers = server.respond(self.path, *body)
         finally:
             with server.lock:
                 server.busy -= 1
@@ -45,7 +50,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve(respond=lambda path: (200, f"page {path}", {})):
-    """Run a server whose answers come from `respond(path) -> (status, text, headers)`."""
+    """Run a server whose answers come from `respond(path) -> (status, text, headers)`.
+
+    For a POST or PUT, it is also given the body.
+    """
     with Server(respond) as server:
         thread = threading.Thread(target=server.serve_forever, args=[0.02])
         thread.start()

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -18,6 +19,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("suite")
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 
 EACH = [pytest.param(name, marks=[pytest.mark.trio] if name == "trio" else []) for name in BACKENDS]
 

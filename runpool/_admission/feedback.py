@@ -200,7 +200,7 @@ class Feedback:
         return self.tuner.refused(call, now, failure.pause, isinstance(failure.error, TimeoutError))
 
 
-def judge(error: Exception, feedbacks: list[Feedback], strikes: int) -> Failure:
+def judge(error: Exception, feedbacks: list[Feedback], strikes: int, overloaded: bool) -> Failure:
     """This calls users' `on` functions, so it may raise anything.
 
     `strikes` is how often the job has failed while the server was serving others. Then the fault
@@ -212,10 +212,13 @@ def judge(error: Exception, feedbacks: list[Feedback], strikes: int) -> Failure:
     overloads = [
         each
         for each in feedbacks
-        if each.adaptive and (pause is not None or is_overload(each.adaptive.on, error))
+        if each.adaptive
+        and (overloaded or pause is not None or is_overload(each.adaptive.on, error))
     ]
     breaker = next((each.breaker for each in feedbacks if each.breaker), None)
-    down = bool(overloads) or (breaker is not None and is_overload(breaker.on, error))
+    down = bool(overloads) or (
+        breaker is not None and (overloaded or is_overload(breaker.on, error))
+    )
     if pause is None:
         down = down and (not strikes or any(each.circuit.is_open for each in feedbacks))
         overloads = overloads if strikes < _STRIKES_OF_A_BAD_ITEM else []

@@ -16,7 +16,7 @@ import textwrap
 import traceback
 from contextlib import suppress
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from .errors import JobCancelled
 
@@ -154,6 +154,21 @@ def reraise(error: BaseException | None) -> None:
     finally:
         object.__setattr__(error, "__context__", context)  # it may be frozen
         del error, context
+
+
+def reraise_afresh(error: BaseException) -> NoReturn:
+    """`reraise`, without the frames that earlier calls of this have added to its traceback."""
+    start = entry = error.__traceback__
+    while entry is not None:
+        if entry.tb_frame.f_code is reraise_afresh.__code__:
+            start = entry.tb_next
+        entry = entry.tb_next
+    context = error.__context__
+    try:
+        raise BaseException.with_traceback(error, start)
+    finally:
+        object.__setattr__(error, "__context__", context)
+        del error, context, start
 
 
 def add_notes(error: BaseException, others: list[BaseException]) -> None:

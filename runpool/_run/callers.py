@@ -136,11 +136,14 @@ class Callers:
         return job
 
     @protected
-    async def begin(self, job: Call | None, entered_by: CodeType | None = None) -> None:
+    async def begin(
+        self, job: Call | None, entered_by: CodeType | None = None, *, passed_on: bool = False
+    ) -> None:
         """Wait for the grant and begin. If this raises, the job is over and holds nothing.
 
         For a block, `entered_by` is the code that enters it.
         A bare `async with limit` has no job yet.
+        `passed_on` says that some other task may be the one to end the attempt.
         """
         if job is None:
             job = self.submit(DEFAULT_OPTIONS, True, _BARE_BLOCK)
@@ -192,7 +195,7 @@ class Callers:
             "__aenter__" in entered_by.co_names or entered_by.co_name == "enter_async_context"
         )
         try:
-            scheduler.begin(job, None if by_hand else task)
+            scheduler.begin(job, None if by_hand or passed_on else task)
         except BaseException as error:  # a subscriber's exit request
             self.end(job, error, None, stopping=True)
             raise
@@ -208,14 +211,20 @@ class Callers:
         return Rejected("waited", f"no slot came free within the max_wait of {self._max_wait:g} s")
 
     def end(
-        self, job: Call, error: BaseException | None, retry: Retry | None, *, stopping: bool
+        self,
+        job: Call,
+        error: BaseException | None,
+        retry: Retry | None,
+        *,
+        stopping: bool,
+        overloaded: bool = False,
     ) -> None:
         """End the attempt that `begin` began. See `finish_raised`."""
         self._scheduler.loop.let_go(job.caller, job)
         if error is None:
             self._scheduler.finish(job, SUCCEEDED)
         else:
-            finish_raised(job, error, retry, stopping=stopping)
+            finish_raised(job, error, retry, stopping=stopping, overloaded=overloaded)
 
     # `run` and wrappers
 

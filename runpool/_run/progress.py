@@ -10,20 +10,30 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
 
 from .._admission.ticket import Submitter
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _REDRAW = 0.1
 _LOG_LINE = 60.0  # seconds between lines where the bar cannot be redrawn
 _UNIT = "job"
 
 
+Progress: TypeAlias = "bool | str | tqdm[Any]"
+
+
+def is_bar(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("tqdm"), "tqdm", ()))
+
+
 class Bar:
     def __init__(
-        self, counts: Submitter, items: Any, label: bool | str, resumed: Callable[[], int]
+        self, counts: Submitter, items: Any, label: Progress, resumed: Callable[[], int]
     ) -> None:
         try:
             from tqdm import tqdm
@@ -49,18 +59,22 @@ class Bar:
         self._total: int | None = None
         with suppress(Exception):  # a Django QuerySet, for one, refuses on an event loop
             self._total = len(items)
-        self._bar: Any = None
+        self._is_lent = is_bar(label)  # whether the bar is the caller's, who closes it
+        self._bar: Any = label if self._is_lent else None
+        self._shown = self._shown_resumed = 0
         self._began = time.monotonic()
         disabled = os.environ.get("TQDM_DISABLE", "").lower() not in ("", "0", "false")
-        self._silent = disabled or sys.stderr is None
+        self._silent = not self._is_lent and (disabled or sys.stderr is None)
 
     async def run(self) -> None:
         self._began = time.monotonic()
         if self._silent:
             return
         with suppress(Exception):
+            if self._is_lent:
+                self._bar.total = self._total if self._bar.total is None else self._bar.total
             # A notebook's stderr is no terminal, but it can redraw a line.
-            if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
+            elif sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
                 self._bar = self._tqdm(
                     desc=self._label, total=self._total, unit=_UNIT, dynamic_ncols=True, smoothing=0
                 )
@@ -72,7 +86,7 @@ class Bar:
         if not self._silent:
             with suppress(Exception):
                 self._draw()
-        if self._bar is not None:
+        if self._bar is not None and not self._is_lent:
             self._bar.close()
 
     def _draw(self) -> None:
@@ -88,9 +102,15 @@ class Bar:
             "limit": min((each.limit for each in feedbacks if each and each.tuner), default=0),
         }
         counts = ", ".join(f"{name}={n}" for name, n in named.items() if n)  # room for the bar
-        if self._bar is not None:
-            self._bar.n, self._bar.initial = done, resumed
-            self._bar.set_postfix_str(counts)
+        if (bar := self._bar) is not None:
+            # By steps, since the caller's bar may have counted other things, or be shared.
+            skipped, self._shown_resumed = resumed - self._shown_resumed, resumed
+            steps, self._shown = batch.settled - self._shown, batch.settled
+            if not bar.disable:
+                bar.n, bar.initial = bar.n + skipped, bar.initial + skipped
+                bar.last_print_n += skipped
+                bar.update(steps)
+                bar.set_postfix_str(counts)
         else:
             line = self._tqdm.format_meter(
                 done,

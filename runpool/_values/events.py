@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 from outcome import Error, Value
 
 from .._base import checks
+from .._base.raising import reraise_afresh
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -166,3 +167,15 @@ class Settled(NamedTuple, Generic[T, R]):
     index: int  # type: ignore[assignment]
     item: T
     outcome: Value[R] | Error
+
+    @property
+    def error(self) -> BaseException | None:
+        """Why the item failed, or None if it succeeded."""
+        return self.outcome.error if isinstance(self.outcome, Error) else None
+
+    @property
+    def value(self) -> R:
+        """The item's result. If it failed, this raises its error. It can be read many times."""
+        if isinstance(self.outcome, Value):
+            return self.outcome.value
+        reraise_afresh(self.outcome.error)

@@ -146,7 +146,7 @@ class Link:
     def close(self) -> None:
         """Give back everything, if Redis is there, and let `run` end."""
         self._scope.deadline = anyio.current_time() + (0 if self.trouble else 2 * self._timeout)
-        self._closing, self.trouble = True, "its 'with' block has ended"
+        self._closing, self.trouble = True, "its 'with' block has ended. Use it only inside that"
         if self._epoch is None and self._round == 0:
             self._scope.cancel()
         self._sender.wake()

@@ -54,14 +54,16 @@ class ThreadJob:
                     await callers.begin(job)
             else:
                 await callers.begin(job)
-            self._ending: asyncio.Future[BaseException | None] = asyncio.Future()
+            self._ending: asyncio.Future[tuple[BaseException | None, bool, bool]] = asyncio.Future()
             self._begun += 1
             self._errand.bell.ring()
             try:
-                error = await self._ending
+                error, overloaded, may_retry = await self._ending
             except asyncio.CancelledError as cancelled:
-                error = cancelled
-            callers.end(job, error, self._options.retry, stopping=not isinstance(error, Exception))
+                error, overloaded, may_retry = cancelled, False, False
+            retry, stopping = self._options.retry, not isinstance(error, Exception)
+            retry = retry if may_retry else None
+            callers.end(job, error, retry, stopping=stopping, overloaded=overloaded)
         return job.take_error()
 
     def _started(self) -> None:
@@ -69,9 +71,11 @@ class ThreadJob:
         if job.state == RUNNING and job.charge is not None and job.charge.start is None:
             job.submitter.scheduler.record_start(job)
 
-    def _ended(self, error: BaseException | None) -> None:
+    def _ended(
+        self, error: BaseException | None, overloaded: bool = False, may_retry: bool = False
+    ) -> None:
         if not self._ending.done():
-            self._ending.set_result(error)
+            self._ending.set_result((error, overloaded, may_retry))
 
     # In the thread
 
@@ -110,6 +114,20 @@ class ThreadJob:
         self._leave()
         self._errand.result()
 
+    def fail(
+        self, error: BaseException, overloaded: bool = False, may_retry: bool = True
+    ) -> BaseException | None:
+        """End an attempt, and wait for the next. If there is none, return the job's last error."""
+        self._loop.post(self._ended, error, overloaded, may_retry)
+        if not self._loop.can_answer:
+            return error
+        return None if self._wait_for_attempt() else self._errand.result()
+
+    def let_go(self) -> None:
+        """End the job if it is not over, without waiting."""
+        if not self._errand.done:
+            self._loop.post(self._ended, None)
+
     def give_up(self) -> None:
         """Give back whatever is held or asked for, at any stage."""
         if not self._errand.done:
@@ -128,14 +146,11 @@ class ThreadJob:
                 try:
                     value = copy_context().run(self._attempt, fn, args, kwargs)
                 except BaseException as error:
-                    self._loop.post(self._ended, error)
-                    if not isinstance(error, Exception) or not self._loop.can_answer:
-                        raise
+                    last = self.fail(error, may_retry=isinstance(error, Exception))
                 else:
                     self.end(None)
                     return value
-                if not self._wait_for_attempt():
-                    reraise(self._errand.result())
+                reraise(last)
         except BaseException:
             self.give_up()
             raise

@@ -12,6 +12,7 @@ from .._api.maps import make_buffer
 from .._base.checks import Seconds
 from .._checkpoint.checkpoint import Checkpoint, StrPath
 from .._run.inputs import Items
+from .._run.progress import Progress
 from .._run.results import ResultList, Results
 from .._values.events import Settled
 from .._values.options import NO_KEY
@@ -31,7 +32,7 @@ class _Options(TypedDict, Generic[T, R], total=False):
     concurrency: float | Adaptive | None
     limiter: AnyLimiter | None
     on_settled: Callable[[Settled[T, R]], object] | None
-    progress: bool | str
+    progress: Progress
     checkpoint: StrPath | Checkpoint | None
     timeout: Seconds | None
     retry: Retry | None
@@ -61,7 +62,7 @@ def map_concurrent(
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
-    progress: bool | str = False,
+    progress: Progress = False,
     checkpoint: StrPath | Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
@@ -95,7 +96,7 @@ def map_settled(
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
-    progress: bool | str = False,
+    progress: Progress = False,
     checkpoint: StrPath | Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
@@ -122,7 +123,7 @@ def for_each(
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
-    progress: bool | str = False,
+    progress: Progress = False,
     checkpoint: StrPath | Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
@@ -152,7 +153,7 @@ def stream_concurrent(
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
-    progress: bool | str = False,
+    progress: Progress = False,
     checkpoint: StrPath | Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
@@ -192,7 +193,7 @@ def stream_settled(
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
-    progress: bool | str = False,
+    progress: Progress = False,
     checkpoint: StrPath | Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,

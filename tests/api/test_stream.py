@@ -199,3 +199,21 @@ async def test_an_endless_buffer_lets_the_jobs_run_ahead(clock):
         await anyio.sleep(99)
         assert len(probe.starts) == 500
         assert await collect(results, []) == list(range(500))
+
+
+async def test_a_settleds_value_and_error_can_be_read_again_and_again(clock):
+    async with stream_settled(Probe(fail=["bad"]), ["good", "bad"]) as results:
+        good, bad = [each async for each in results]
+    assert (good.value, good.value, good.error, good.outcome.unwrap()) == (
+        "good",
+        "good",
+        None,
+        "good",
+    )
+    frames = []
+    for _ in range(3):
+        with pytest.raises(ValueError) as caught:
+            _ = bad.value
+        assert caught.value is bad.error
+        frames.append([entry.name for entry in caught.traceback])
+    assert frames[0] == frames[2] and frames[0][-1] == "__call__"

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import multiprocessing
 import os
 import signal
@@ -202,5 +203,6 @@ def test_a_dask_cluster_that_loses_a_worker(backend, tmp_path):
         with client.get_executor() as executor:
             results = run(backend, main, jumping=False)
         refuses_at_once(executor)
+    gc.collect()  # while its warnings are ignored
     assert [text for text, _ in results] == [str(n) for n in range(100)]
     assert set(pids) <= {pid for _, pid in results} and pids[0] not in dict(results[60:]).values()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import anyio
 import httpx
+from hard_server import trial
 
 import runpool
 
@@ -91,3 +92,9 @@ def test_fastapi_sheds_load_while_its_slots_are_busy():
     assert set(answers[:36]) == {(503, "full"), (503, "waited")}
     assert [status for status, _ in answers[36:]] == [200] * 5
     assert max(running for _, running in answers[36:]) == 4
+
+
+def test_the_hard_batch_in_a_short_form(tmp_path):
+    found = trial(EXAMPLES / "hard_batch.py", tmp_path, prompts=400, quota=60, outage=3)
+    assert found["unanswered"] == found["400s retried"] == 0
+    assert found["paid twice"] <= found["most in flight"] and found["sent in the outage"] > 0

@@ -7,10 +7,16 @@ from datetime import timedelta
 from typing import assert_type
 
 import anyio
+import httpx
+import httpx2
 import trio
 from outcome import Error, Value
+from tqdm import tqdm
 
 import runpool
+import runpool.httpx
+import runpool.httpx2
+import runpool.otel
 from runpool import Bucket, Group, Job, Limiter, Queue, Rate, Retry, RunningJob, Settled
 from runpool.redis import RedisLimiter
 
@@ -140,6 +146,23 @@ async def checkpoints() -> None:
     assert_type(runpool.sync.map_concurrent(size, urls, checkpoint="run.db"), list[int])
 
     runpool.Checkpoint("run.db", on_change="ignore")  # type: ignore[arg-type]
+
+
+async def plug_ins(bar: "tqdm[None]") -> None:
+    for_threads = runpool.sync.Limiter(3)
+    httpx.AsyncClient(transport=runpool.httpx.AsyncTransport(limit, retry=runpool.Retry()))
+    httpx.Client(transport=runpool.httpx.Transport(for_threads, key=None))
+    httpx2.AsyncClient(transport=runpool.httpx2.AsyncTransport(limit))
+    httpx2.Client(transport=runpool.httpx2.Transport(for_threads))
+    assert_type(runpool.otel.instrument(limit, name="upstream")(), None)
+    async with runpool.stream_settled(size, urls, progress=bar) as results:
+        async for each in results:
+            assert_type(each.value, int)
+            assert_type(each.error, BaseException | None)
+            if isinstance(each.error, runpool.Rejected):
+                print(each.error.reason)
+
+    runpool.httpx.Transport(limit)  # type: ignore[arg-type]
 
 
 def threads(executor: Executor) -> None:

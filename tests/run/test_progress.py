@@ -163,3 +163,14 @@ def test_a_django_queryset(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout == "[1, 2, 3]\n" * 2, result.stderr
     assert result.stderr.startswith("3job [")
+
+
+@pytest.mark.parametrize("total", [None, 50])
+async def test_a_bar_of_the_callers_is_advanced_and_left_open(clock, total, tmp_path):
+    with tqdm(total=total, initial=2, file=(shown := io.StringIO())) as bar:
+        await for_each(Probe(), range(3), progress=bar, checkpoint=tmp_path / "db")
+        assert (bar.n, bar.total, bar.disable) == (5, total or 3, False)
+        await map_settled(Probe(fail=[4]), range(5), progress=bar, checkpoint=tmp_path / "db")
+        assert (bar.n, bar.initial) == (10, 2 + 3)
+    assert "resumed=3, failed=1" in shown.getvalue()
+    await for_each(Probe(), range(3), progress=tqdm(disable=True))

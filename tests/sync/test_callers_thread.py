@@ -9,7 +9,7 @@ from contextlib import closing
 
 import anyio
 import pytest
-from helpers import Counted, boom, echo, idle, notes
+from helpers import Counted, echo, idle, notes
 from redis_servers import wait_for
 
 from runpool import Limiter, sync
@@ -85,15 +85,20 @@ def test_no_more_is_read_than_can_run_and_nothing_after_a_failure():
 
 
 def test_an_item_that_is_read_as_the_batch_fails_is_counted():
-    limit = sync.Limiter()
+    limit, reading = sync.Limiter(), threading.Event()
+
+    def job(_):
+        reading.wait(20)
+        raise ValueError
 
     def items():
         yield 0
+        reading.set()
         wait_for(lambda: limit.statistics().failed)
         yield 1
 
     with pytest.raises(ValueError) as caught:
-        sync.for_each(boom, items(), limiter=limit)
+        sync.for_each(job, items(), limiter=limit)
     assert "1 item(s) had been read" in notes(caught.value)
 
 

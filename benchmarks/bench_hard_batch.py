@@ -1,0 +1,29 @@
+"""One hard batch, beside the usual stack with the right numbers and with a guess."""
+
+import tempfile
+from pathlib import Path
+
+from harness import ROOT, table
+
+# isort: split
+from hard_server import trial
+
+USUAL = ROOT / "benchmarks" / "usual_stack.py"
+CONTENDERS = {
+    "runpool, with no limit named": [ROOT / "examples" / "hard_batch.py"],
+    "usual stack, told 20 at once and 40 a second": [USUAL, 20, 40],
+    "usual stack, guessing 50 and 100": [USUAL, 50, 100],
+}
+
+
+def run():
+    rows = []
+    for name, (script, *numbers) in CONTENDERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            found = trial(script, Path(folder), *numbers)
+        shown = [
+            f"{n:.1%}" if what in ("refused", "quota used") else f"{n:.0f}"
+            for what, n in found.items()
+        ]
+        rows.append([name, *shown])
+    return table(["contender", *found], rows)

@@ -1,0 +1,43 @@
+"""Prompts through the OpenAI SDK, with no limit named. Kill it at any time, and run it again.
+
+OPENAI_API_KEY=... MODEL=... python hard_batch.py prompts.txt > answers.jsonl
+"""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+import anyio
+import httpx2
+import openai
+
+import runpool
+from runpool.httpx2 import AsyncTransport
+
+
+async def main(file):
+    limit = runpool.Limiter(runpool.Adaptive())  # sees every request, the SDK's own retries too
+    http = httpx2.AsyncClient(transport=AsyncTransport(limit, retry=runpool.Retry()))
+    async with openai.AsyncOpenAI(http_client=http) as client:
+
+        async def ask(prompt):
+            said = [{"role": "user", "content": prompt}]
+            reply = await client.chat.completions.create(model=os.environ["MODEL"], messages=said)
+            return reply.choices[0].message.content
+
+        async with runpool.stream_settled(
+            ask,
+            file.read_text("utf-8").splitlines(),
+            concurrency=math.inf,  # the limiter decides
+            buffer=1000,
+            retry=runpool.Retry(on=(openai.InternalServerError, openai.APIConnectionError)),
+            checkpoint=file.with_suffix(".db"),
+        ) as results:
+            async for each in results:
+                answer = {"error": str(each.error)} if each.error else {"answer": each.value}
+                print(json.dumps({"prompt": each.item} | answer))
+
+
+anyio.run(main, Path(sys.argv[1]))

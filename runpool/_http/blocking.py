@@ -1,0 +1,116 @@
+"""The blocking transport. It goes the same way as the async one, in its caller's thread."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from types import EllipsisType
+from typing import Any, ClassVar
+
+from .._base import checks
+from .._base.errors import Rejected
+from .._base.raising import reraise
+from .._values.options import Cost, Key, Priority, Weight
+from .._values.retry import Retry
+from ..sync._job import ThreadJob, worked_out
+from ..sync._limiter import BaseLimiter
+from .rules import OVERLOADED, Rules
+
+
+class Limited(Rules):
+    _body: ClassVar[type[Body]]
+
+    def __init__(
+        self,
+        limit: BaseLimiter[Any],
+        transport: Any = None,
+        retry: Retry | None = None,
+        priority: Priority = 0,
+        key: Key | EllipsisType = ...,
+        weight: Weight = 1,
+        cost: Cost = None,
+    ) -> None:
+        if not isinstance(limit, BaseLimiter):
+            raise TypeError(
+                "limit must be a runpool.sync.Limiter or a connected sync.RedisLimiter, got "
+                f"{checks.show(limit)}. For an async limiter, use AsyncTransport and an AsyncClient"
+            )
+        self._limit = limit
+        kinds = self._httpx.BaseTransport, self._httpx.HTTPTransport
+        self._set_up(transport, *kinds, (priority, key, weight, cost, retry))
+
+    def handle_request(self, request: Any) -> Any:
+        job = self._limit._new_job(worked_out(self._options, (request,), {}))
+        try:
+            job.begin(own=False)  # the response may be handed to another thread
+            return self._attempts(job, request)
+        except BaseException:
+            job.give_up()
+            raise
+
+    def _attempts(self, job: ThreadJob, request: Any) -> Any:
+        while True:
+            try:
+                response = self._send(request)
+            except Exception as error:
+                response, trouble = None, self._trouble_from(request, error)
+            else:
+                if response.status_code in OVERLOADED:
+                    trouble = self._trouble_with(request, response)
+                elif response.is_closed:  # as a mock's is. Nobody will close it again.
+                    job.end(None)
+                    return response
+                else:
+                    response.stream = self._body(self, job, request, response.stream)
+                    return response
+            try:
+                if (last := job.fail(*trouble)) is None:
+                    continue
+            except Rejected as rejected:
+                last = rejected
+            if response is None:
+                reraise(last)
+            return response
+
+    def _send(self, request: Any) -> Any:
+        response = self._transport.handle_request(request)
+        if response.status_code in OVERLOADED and not response.is_closed:
+            with closing(response.stream) as chunks:
+                response.stream = self._httpx.ByteStream(b"".join(chunks))
+        return response
+
+    def __enter__(self) -> Any:
+        self._transport.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._transport.__exit__(*error)
+
+    def close(self) -> None:
+        self._transport.close()
+
+
+class Body:
+    """A response's stream, which ends its job when it is closed, fails or is dropped."""
+
+    def __init__(self, transport: Limited, job: ThreadJob, request: Any, stream: Any) -> None:
+        self._transport, self._job, self._request, self._stream = transport, job, request, stream
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            yield from self._stream
+        except Exception as error:
+            overloaded = self._transport._trouble_from(self._request, error).overloaded
+            self._job.fail(error, overloaded, may_retry=False)
+            raise
+
+    def close(self) -> None:
+        try:
+            self._stream.close()
+            self._job.end(None)
+        except BaseException:
+            self._job.give_up()
+            raise
+
+    def __del__(self) -> None:
+        self._job.let_go()
