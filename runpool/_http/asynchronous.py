@@ -60,12 +60,14 @@ class AsyncLimited(Rules):
                 response = await self._send(job, request)
             except BaseException as error:
                 refusal = None
-                self._end(job, self._trouble_from(request, error), self._is_callers_own(job, error))
+                self._end_attempt(
+                    job, self._trouble_from(request, error), self._is_callers_own(job, error)
+                )
             else:
                 if response.status_code not in OVERLOADED:
                     return self._held(job, response)
                 refusal = response
-                self._end(job, self._trouble_with(request, response), False)
+                self._end_attempt(job, self._trouble_with(request, response), False)
             if job.state in ENDED:
                 break
         if refusal is None:
@@ -74,7 +76,7 @@ class AsyncLimited(Rules):
 
     def _held(self, job: Call, response: Any) -> Any:
         if response.is_closed:  # as a mock's is. Nobody will close it again.
-            self._end(job, None, False)
+            self._end_attempt(job, None, False)
         else:
             response.stream = self._body(self, job, response.stream)
         return response
@@ -99,7 +101,7 @@ class AsyncLimited(Rules):
             return job.guard.cancelled_from_outside()
         return not isinstance(error, Exception) or overdue()
 
-    def _end(self, job: Call, trouble: Trouble | None, stopping: bool) -> None:
+    def _end_attempt(self, job: Call, trouble: Trouble | None, stopping: bool) -> None:
         error, overloaded, may_resend = trouble or (None, False, False)
         retry = self._options.retry if may_resend else None
         self._callers.end(job, error, retry, stopping=stopping, overloaded=overloaded)
@@ -147,7 +149,7 @@ class AsyncBody:
         if job is not None:
             trouble = None if error is None else transport._trouble_from(job.args[0], error)
             trouble = trouble and trouble._replace(may_resend=False)
-            transport._end(job, trouble, not isinstance(error, Exception | None))
+            transport._end_attempt(job, trouble, not isinstance(error, Exception | None))
             job.take_error()
 
     def __del__(self) -> None:
