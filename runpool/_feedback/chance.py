@@ -26,8 +26,6 @@ TIMES, PLUS = 1.5, 0.05
 # busy client has more chances of a false alarm in the time that it takes to recover from one.
 PROOF, PROOF_BY_LEVEL = 3.0, 0.7
 MOST_FROM_ONE = 0.6  # of a proof, at a safe pace: one failure there may always be a bad item
-# A server that names a time is believed at once, until it has done so this often at a safe pace.
-CRIES_OF_WOLF = 3
 
 
 class Chance:
@@ -38,7 +36,7 @@ class Chance:
         self._safe_refusals = self._evidence = 0.0
         self._latest = 0  # the number of the latest call to be refused
 
-    def rules_out(self, call: int, level: float, safe: bool, named_time: bool) -> bool:
+    def rules_out(self, call: int, level: float, safe: bool) -> bool:
         """Take in a refusal, and return whether chance can no longer explain them."""
         between = max(0, call - self._latest - 1)
         self._latest = max(self._latest, call)
@@ -54,14 +52,15 @@ class Chance:
         if safe:
             weight = min(weight, MOST_FROM_ONE * proof)
         self._evidence = max(0, self._evidence - against) + weight
-        believed = named_time and self._safe_refusals < CRIES_OF_WOLF
         if safe and between:  # an unbroken run is an outage or overshoot, and counts once
             self._safe_refusals += 1
-        if self._evidence < proof and not believed:
+        if self._evidence < proof:
             return False
         self._evidence = 0
         return True
 
     def fade(self) -> None:
+        """The limit has been cut, so the evidence is spent."""
+        self._evidence = 0
         self._safe_refusals *= REFUSALS_KEPT
         self.safe_successes *= CALLS_KEPT

@@ -87,7 +87,7 @@ class Search:
 
     def round_size(self, peak: int) -> int:
         """`peak` is the most that were in flight lately, which may be far below the limit."""
-        busy = min(self.limit, 2 * peak)
+        busy = min(self.limit, peak)
         precision = PRECISION if self._check else max(PRECISION, self._step / 4)
         wanted = min(self._noise / precision**2, MOST_CALLS, MOST_TRIPS * busy)
         return max(FEWEST_CALLS, busy, round(wanted))

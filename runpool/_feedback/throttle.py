@@ -17,15 +17,21 @@ from math import ceil, inf, sqrt
 
 from .chance import Chance
 
-CUT = 0.9  # the share of the ceiling that is left after a cut
+CUT = 0.85  # the share of the ceiling that is left after a cut
 DEEPEST_CUT = 0.5  # for timeouts, which come late and waste the server's work; and the most at once
-REFILL = 2.0
 LONGEST_GAP = 60.0  # seconds between starts, so that a lifted quota is noticed
+
+# A server that names a time is believed without more proof, since each refusal stops everyone. But
+# if it has done so this often below the ceiling, well after a cut, it may be doing so at random.
+MOST_DOUBTS = 2
 
 # A quota's burst hides overshoot for a while, so the window at the first refusal may be far too
 # high. The ceiling is at most this times what the server has in fact accepted since the last cut,
 ABOVE_ACCEPTED = 1.05
 MOVED = 1.5  # unless the window has grown this much since, which makes that average old news.
+# A named pause is left out of that average, but for this many seconds: a short one is the time that
+# a bucket takes to refill, and what it then accepts was earned meanwhile.
+REFILL = 2.0
 SAFE = 0.95  # below this share of the ceiling, refusals are not of our making
 
 # The climb back to the ceiling takes at least this long by each measure, which bounds the cost of
@@ -69,6 +75,7 @@ class Throttle:
         "_could_be_cap",
         "_cut_at",
         "_cut_call",
+        "_doubts",
         "_inflated_call",
         "_proven",
         "_safe_below",
@@ -91,6 +98,7 @@ class Throttle:
         self._inflated_call = 0  # calls up to this one may have had a refused call in their crowd
         self._could_be_cap = True  # no refusal since the latest cut has broken that rule
         self._capped = False  # nor did any in the climb before it
+        self._doubts = 0  # named times that look random, less proofs of overshoot since
         self._served, self._served_before = successes, 0  # since the last outage, and before it
 
     def limit(self, allowed: int) -> int:
@@ -156,7 +164,11 @@ class Throttle:
         level = min(self._window, allowed)
         silent = self._cut_call > 0 and not self._since_cut
         safe = self._is_safe(allowed) and not silent
-        if not self._chance.rules_out(call, level, safe, named_time=pause is not None):
+        if self._chance.rules_out(call, level, safe):
+            self._doubts = max(0, self._doubts - 1)
+        elif pause is not None and self._doubts < MOST_DOUBTS:
+            self._doubts += self._window < self._ceiling < inf and self._since_cut > CLIMB_SUCCESSES
+        else:
             return self._ceiling < self._window < allowed  # a probe is expected to be refused
         if silent:  # wait for the calls in flight, which will tell overshoot from an outage
             self.next_start = max(self.next_start, now + trip)
