@@ -1,49 +1,52 @@
-"""Other ways to choose a limit, each enforced by a plain `runpool.Limiter`.
+"""Other ways to choose a limit, and a bare client that obeys them.
 
 Netflix's two are small versions of `AIMDLimit` and `Gradient2Limit` in concurrency-limits, with its
-defaults. botocore's is its own rate limiter, on the loop's clock.
+defaults. botocore's is its own rate limiter, on the simulated clock.
+
+The client has no event loop, since some of these draw millions of refusals. It behaves as a map
+does: a failed attempt frees its place and backs off, a named time pauses everyone, a retry goes
+before new items, and none is read while four times the limit are backing off.
 """
 
-import anyio
+import collections
+import heapq
+import itertools
+import math
+
 from botocore.retries import adaptive, bucket, throttling
+from simulated_clients import Trial
 
-import runpool
-
-NETFLIX_FIRST = NETFLIX_LEAST = 20
-NETFLIX_MOST = 200
+NETFLIX_LEAST, NETFLIX_MOST = 20, 200  # the first is also where they start
 
 
-class Netflix:
+class Fixed:
+    limit = 32
+
+    def next_start(self, now):
+        return now
+
+    def started(self):
+        pass
+
+    def ended(self, now, took, in_flight, error):
+        pass
+
+
+class Netflix(Fixed):
     """Moves the limit after every call."""
 
-    def __init__(self):
-        self.estimate, self.in_flight = NETFLIX_FIRST, 0
-        self.limiter = runpool.Limiter(NETFLIX_FIRST)
+    limit = estimate = NETFLIX_LEAST
 
-    async def call(self, send):
-        self.in_flight += 1
-        in_flight, began = self.in_flight, anyio.current_time()
-        try:
-            await send()
-        except Exception:
-            self.learn(anyio.current_time() - began, in_flight, dropped=True)
-            raise
-        else:
-            self.learn(anyio.current_time() - began, in_flight, dropped=False)
-        finally:
-            self.in_flight -= 1
-
-    def learn(self, took, in_flight, dropped):
-        self.estimate = min(max(self.update(took, in_flight, dropped), NETFLIX_LEAST), NETFLIX_MOST)
-        if int(self.estimate) != self.limiter.concurrency:
-            self.limiter.concurrency = int(self.estimate)
+    def ended(self, now, took, in_flight, error):
+        self.estimate = min(max(self.update(took, in_flight, error), NETFLIX_LEAST), NETFLIX_MOST)
+        self.limit = int(self.estimate)
 
 
 class AIMD(Netflix):
     BACKOFF, TIMEOUT = 0.9, 5
 
-    def update(self, took, in_flight, dropped):
-        if dropped or took > self.TIMEOUT:
+    def update(self, took, in_flight, error):
+        if error or took > self.TIMEOUT:
             return int(self.estimate * self.BACKOFF)
         return self.estimate + 1 if in_flight * 2 >= self.estimate else self.estimate
 
@@ -52,7 +55,7 @@ class Gradient2(Netflix):
     WARM_UP, WINDOW, TOLERANCE, QUEUE, SMOOTHING = 10, 600, 1.5, 4, 0.2
     samples = usual = 0
 
-    def update(self, took, in_flight, dropped):
+    def update(self, took, in_flight, error):
         self.samples += 1
         weight = 1 / self.samples if self.samples <= self.WARM_UP else 2 / (self.WINDOW + 1)
         self.usual += (took - self.usual) * weight
@@ -66,13 +69,18 @@ class Gradient2(Netflix):
 
 
 class Botocore:
-    """It limits only the rate, so it is given the most concurrency that Netflix's have."""
+    """It limits only the rate, so it is given the most concurrency that Netflix's have.
+
+    This object is also its clock, and what tells it that an error is throttling. Its own wait for
+    a token would block the thread, so the bucket is read directly.
+    """
+
+    limit, now = NETFLIX_MOST, 0
 
     def __init__(self):
-        self.limiter, self.turn = runpool.Limiter(NETFLIX_MOST), anyio.Lock(fast_acquire=True)
         self.tokens = bucket.TokenBucket(max_rate=1, clock=self)
         self.inner = adaptive.ClientRateLimiter(
-            rate_adjustor=throttling.CubicCalculator(0, self.current_time()),
+            rate_adjustor=throttling.CubicCalculator(starting_max_rate=0, start_time=0),
             rate_clocker=adaptive.RateClocker(self),
             token_bucket=self.tokens,
             throttling_detector=self,
@@ -80,22 +88,76 @@ class Botocore:
         )
 
     def current_time(self):
-        return anyio.current_time()
+        return self.now
 
-    def is_throttling_error(self, refused):
-        return refused
+    def is_throttling_error(self, error):
+        return error is not None and not isinstance(error, TimeoutError)
 
-    async def call(self, send):
+    def next_start(self, now):
+        self.now = now
+        if not self.inner._enabled:
+            return now
+        self.tokens._refill()
+        return now + self.tokens._sleep_amount(1)
+
+    def started(self):
         if self.inner._enabled:
-            async with self.turn:  # botocore's own wait would block the thread
-                self.tokens._refill()
-                while (wait := self.tokens._sleep_amount(1)) > 1e-9:
-                    await anyio.sleep(wait)
-                    self.tokens._refill()
-                self.tokens._current_capacity -= 1
-        try:
-            await send()
-        except Exception as error:
-            self.inner.on_receiving_response(refused=not isinstance(error, TimeoutError))
-            raise
-        self.inner.on_receiving_response(refused=False)
+            self.tokens._current_capacity -= 1
+
+    def ended(self, now, took, in_flight, error):
+        self.now = now
+        self.inner.on_receiving_response(error=error)
+
+
+class Client:
+    def __init__(self, number, peer, trial, at):
+        self.number, self.peer, self.trial, self.at = number, peer, trial, at
+        self.in_flight = self.backing_off = self.paused_until = 0
+        self.due = collections.deque()  # the attempts so far of each retry that may start
+        self.wakes_at = math.inf
+
+    def wake(self, now):
+        if now >= self.wakes_at:
+            self.wakes_at = math.inf
+        peer = self.peer
+        while self.in_flight < peer.limit and (self.due or self.backing_off < 4 * peer.limit):
+            when = max(self.paused_until, peer.next_start(now))
+            if when > now + 1e-9:
+                if when < self.wakes_at:
+                    self.wakes_at = when
+                    self.at(when, self.wake)
+                return
+            attempt = 1 + (self.due.popleft() if self.due else 0)
+            self.in_flight += 1
+            peer.started()
+            took, error = self.trial.attempt(self.number, now)
+            self.at(now + took, self.end, attempt, took, self.in_flight, error)
+
+    def end(self, now, attempt, took, in_flight, error):
+        self.in_flight -= 1
+        self.peer.ended(now, took, in_flight, error)
+        if error:
+            pause = getattr(error, "seconds", 0)
+            self.paused_until = max(self.paused_until, now + pause)
+            self.backing_off += 1
+            self.at(now + (pause or self.trial.backoff(attempt, error)), self.retry, attempt)
+        self.wake(now)
+
+    def retry(self, now, attempt):
+        self.backing_off -= 1
+        self.due.append(attempt)
+        self.wake(now)
+
+
+def play_peer(scenario, kind):
+    trial, events, order = Trial(scenario), [], itertools.count()
+
+    def at(when, action, *args):
+        heapq.heappush(events, (when, next(order), action, args))
+
+    for number, begins in enumerate(scenario.clients):
+        at(begins, Client(number, kind(), trial, at).wake)
+    while events and events[0][0] < scenario.seconds:
+        now, _, action, args = heapq.heappop(events)
+        action(now, *args)
+    return trial.score()

@@ -154,12 +154,12 @@ class Throttle:
         """Return whether it is put down to overshoot."""
         self._inflated_call = latest_call
         if call <= self._cut_call:  # already answered, but it may show more exactly where a cap is
-            if self._capped and max(self._proven, 1) < crowd < self._ceiling + 1:
+            if self._capped and self._proven < crowd < self._ceiling + 1:
                 self._ceiling = crowd - 1
                 self._window = self._bottom = min(self._window, self._ceiling)
             return True
         self._accepted -= 1
-        if crowd <= max(self._proven, 1) or timed_out:
+        if timed_out or not 0 < self._proven < crowd:
             self._capped = self._could_be_cap = False
         level = min(self._window, allowed)
         silent = self._cut_call > 0 and not self._since_cut

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 
 from .round import Round
-from .search import Search
+from .search import FEWEST_CALLS, Search
 from .throttle import Throttle
 
 # The mean run time turns a window into a pace, so it must be steady. It is taken over this many
@@ -49,7 +49,7 @@ class Tuner:
     def __init__(self, low: int, high: int) -> None:
         self._low, self._stride = low, high + 1
         self._search = search = Search(low, high)
-        self._round = Round(1, search.round_size(0), older=0)
+        self._round = Round(1, FEWEST_CALLS, older=0)
         self._throttle: Throttle | None = None
         self._calls = self._successes = self._failures = 0
         self._proven = 0  # the most in flight at the start of a call that succeeded
@@ -76,13 +76,10 @@ class Tuner:
         took, trip = now - began, self._trip
         self._successes = successes = self._successes + 1
         memory = TRIP_CALLS + TRIPS * self.limit
-        counted = SHORTEST_TRIP if took < SHORTEST_TRIP else took
-        if successes < memory:
-            self._trip += (counted - trip) / successes
-        else:
-            self._trip += (
-                (counted if counted < OUTLIER * trip else OUTLIER * trip) - trip
-            ) / memory
+        counted = took if took > SHORTEST_TRIP else SHORTEST_TRIP
+        if counted > OUTLIER * trip:
+            counted = OUTLIER * trip
+        self._trip += (counted - trip) / (successes if successes < memory else memory)
         self._ended(call, took)
         if self._throttle:
             self._throttle.succeeded(call, crowd, now, self._search.limit)

@@ -245,5 +245,9 @@ SCENARIOS = {
 }
 
 
+def draw_from(name, seed):
+    return random.Random(f"{name} {seed}")
+
+
 def scenario(name, seed):
-    return SCENARIOS[name](random.Random(f"{name} {seed}"))
+    return SCENARIOS[name](draw_from(name, seed))
