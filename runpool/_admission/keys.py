@@ -50,8 +50,9 @@ class KeyState:
         self.rates, self.meters = rates, meters  # no meters if the rates are applied elsewhere
         self.paused_until = -math.inf
 
+        self.cap = math.inf  # `Controls`'s
+
         # The scheduler's
-        self.cap = math.inf
         self.holders: dict[Ticket, None] = {}  # GRANTED or RUNNING
         self.tickets: dict[Ticket, None] = {}  # all that have not ended
         self.succeeded = 0

@@ -7,37 +7,25 @@ an `Adaptive`. It decides what is to happen to tickets, and has the scheduler's 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from .._base.line import is_in_line
 from .._values.pushback import Breaker
-from .alarm import Timers
 from .feedback import Failure, Feedback
 from .keys import KeyState
-from .ticket import SUCCEEDED, Counts, Submitter, Ticket
+from .order import pending
+from .ticket import NOT_BEGUN, SUCCEEDED, WAITING, Counts, Submitter, Ticket
 
 if TYPE_CHECKING:
-    from .scheduler import Scheduler
-
-
-class Moves(NamedTuple):
-    """Steps of the scheduler's that do not commit. Each is also given the time."""
-
-    move_cap: Callable[[Counts | KeyState, float, float], None]
-    update_halted: Callable[[Submitter, float], None]
-    recall: Callable[[Feedback, float], None]  # all that it has let in and that has not begun
-    reject: Callable[[Feedback, float], None]  # all that wait for it, but for its probe
-    bench: Callable[[Feedback, float], None]  # all that are in line
+    from .scheduler import Moves, Scheduler
 
 
 class Learner:
-    def __init__(
-        self, scheduler: Scheduler, timers: Timers, moves: Moves, breaker: Breaker | None
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, moves: Moves, breaker: Breaker | None) -> None:
         self._scheduler, self._total = scheduler, scheduler.total
-        self._timers, self._moves, self._breaker = timers, moves, breaker
+        self._timers, self._moves, self._breaker = scheduler.timers, moves, breaker
         self._sent = count(1)
         self._latest_served = 0  # the highest `sent` of any success
 
@@ -88,7 +76,7 @@ class Learner:
             feedback.let_in(ticket, now, in_flight)
             if (opens := feedback.opens_at()) > now:
                 if isinstance(scope, Submitter):
-                    self._moves.update_halted(scope, now)
+                    self._scheduler.controls.update_halted(scope, now)
                 # With a probe under way, any others that had hoped to be it may have to go.
                 self._look_by(now if opens == math.inf else feedback.next_look(now), feedback)
 
@@ -164,12 +152,12 @@ class Learner:
         scope, tuner = feedback.scope, feedback.tuner
         if tuner is not None and tuner.limit != feedback.limit:
             feedback.limit = tuner.limit
-            self._moves.move_cap(scope, tuner.limit, now)
+            self._scheduler.controls.move_cap(scope, tuner.limit, now)
             self._scheduler.reporter.tell_limit(feedback)
         if feedback.circuit.is_open or feedback.was_open:
             self._heed_circuit(feedback, now)
         if isinstance(scope, Submitter):
-            self._moves.update_halted(scope, now)
+            self._scheduler.controls.update_halted(scope, now)
         elif isinstance(scope, KeyState):
             self._scheduler.order.reopen(scope)
         self.stop_looking(feedback)
@@ -177,22 +165,37 @@ class Learner:
 
     def _heed_circuit(self, feedback: Feedback, now: float) -> None:
         circuit = feedback.circuit
-        if circuit.is_open and not feedback.was_open:
-            self._moves.recall(feedback, now)
+        may_be_let_in = self._total.starting or self._scheduler.limits.answers_later
+        if circuit.is_open and not feedback.was_open and may_be_let_in:
+            self._moves.recall(self._not_begun(feedback), now)
         feedback.was_open = circuit.is_open
         self._scheduler.reporter.tell_circuit(feedback)
         if not circuit.is_open:
             for rejoin in list(feedback.benched.values()):
                 rejoin()
         elif now >= circuit.gives_up_at and circuit.allows_at > now:
-            self._moves.reject(feedback, now)
+            for ticket in self._not_begun(feedback):
+                self._moves.withdraw(ticket, feedback.refusal(), now)
         else:
             if circuit.probes_failed > feedback.sifted_after:
-                self._moves.bench(feedback, now)
+                for ticket in sorted(self._not_begun(feedback), key=attrgetter("place")):
+                    if ticket.state == WAITING:
+                        self._moves.bench(ticket, feedback)
             if feedback.bench_due_at() <= now:
                 feedback.took_from_bench_at = now
                 feedback.benched[feedback.next_from_bench()]()
         feedback.sifted_after = circuit.probes_failed
+
+    def _not_begun(self, feedback: Feedback) -> list[Ticket]:
+        """All such tickets of its scope, but for its probe."""
+        scheduler, scope = self._scheduler, feedback.scope
+        if isinstance(scope, KeyState):
+            tickets = [each for each in scope.tickets if each.state in NOT_BEGUN]
+        else:
+            tickets = [t for t in scheduler.unstarted if scope in (self._total, t.submitter)]
+            for submitter in [scope] if isinstance(scope, Submitter) else scheduler.submitters:
+                tickets += pending(submitter)
+        return [each for each in tickets if each is not feedback.circuit.probe]
 
     def _look_by(self, when: float, feedback: Feedback) -> None:
         def look() -> None:

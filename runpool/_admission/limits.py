@@ -280,7 +280,7 @@ class LocalLimits(Limits):
         if self._slots is not None:
             self._slots.return_spares()
 
-    # Live changes, each made through `Scheduler.change_limits`
+    # Live changes, each made through `Controls`
 
     def set_cap(self, cap: float, adaptive: Adaptive | None = None) -> None:
         assert self._slots is not None

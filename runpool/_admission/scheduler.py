@@ -17,26 +17,24 @@ import math
 import os
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
-from itertools import count, islice
-from operator import attrgetter
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from itertools import count
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
 from .._base.errors import JobCancelled, Rejected
 from .._base.line import Entry
 from .._base.loops import NO_LOOP, Clock, Loop, Task, current_loop
-from .._feedback.tuner import Tuner
-from .._values.by_key import KeyRules
 from .._values.events import Event
-from .._values.pushback import Adaptive, Breaker
+from .._values.pushback import Breaker
 from . import deadlock
 from .alarm import Alarm, ClockWatcher, Timers
+from .controls import Controls
 from .feedback import Feedback
-from .keys import Keys, KeyState
-from .learning import Learner, Moves
+from .keys import Keys
+from .learning import Learner
 from .limits import ASKED, GRANT, KEY_BUSY, NO_SLOT, Answer, Limits
 from .order import Order, pending
 from .reporting import Reporter
@@ -44,11 +42,9 @@ from .ticket import (
     ASKING,
     BACKING_OFF,
     CANCELLED,
-    DEFAULT_CAP,
     FAILED,
     GRANTED,
     NEW,
-    NOT_BEGUN,
     PENDING,
     REJECTED,
     RUNNING,
@@ -58,11 +54,6 @@ from .ticket import (
     Submitter,
     Ticket,
 )
-
-# When a cap is lowered, the latest grants that have not begun are taken back. A few more are taken
-# than need be and then granted again in order, so that a late ticket of high priority keeps its
-# slot. To take back all of them would make every small change cost as much as a restart.
-_EXTRA_RECALLS = 32
 
 NEVER = math.inf
 
@@ -78,6 +69,15 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forked)
 
 
+class Moves(NamedTuple):
+    """What `Controls` and the `Learner` may have the scheduler do. None of these commits."""
+
+    recall: Callable[[Iterable[Ticket], float], None]
+    withdraw: Callable[[Ticket, Exception, float], None]
+    bench: Callable[[Ticket, Feedback], None]  # one that is WAITING
+    notify: Callable[[tuple[Callable[[Any], object], Any]], None]
+
+
 class Scheduler:
     def __init__(
         self, limits: Limits, breaker: Breaker | None = None, *, private: bool = False
@@ -90,23 +90,28 @@ class Scheduler:
         self.blocked: Ticket | None = None  # the first in line, if some slots are free but too few
         self.clock = Clock()
         self.loop: Loop = self.clock.loop
-        self.keys = Keys(self._open_key)
-        self._timers = Timers()
-        self.order = Order(self._timers)
+        self.timers = Timers()
+        self.order = Order(self.timers)
         self._notices: deque[tuple[Callable[[Any], object], Any]] = deque()
         self.reporter = Reporter(self, self._notices.append)
         self._alarm = Alarm(self.clock)
-        self._unstarted: dict[Ticket, None] = {}  # GRANTED, oldest first
+        self.unstarted: dict[Ticket, None] = {}  # GRANTED, oldest first
         self._seq = count()
         self._claims = 0
         self._delivering = False
         self._needs_upkeep = True  # whether `_dispatch` has work to do even if it grants nothing
-        self._followed_cap = limits.cap  # what submitters were last told
-        self._heaviest = 1  # the largest weight since the limiter was last idle
+        self.heaviest = 1  # the largest weight since the limiter was last idle
         self._last_suspect = -1  # the `seq` of the latest ticket to be checked for a deadlock
+        self._moves = Moves(self._recall, self._withdraw, self._bench_waiting, self._notices.append)
+        self.controls = Controls(self, self._moves)
+        self.keys = Keys(self.controls.open_key)
         self.learner: Learner | None = None  # until some scope has a `Breaker` or an `Adaptive`
         if breaker is not None:
-            self._start_learning(breaker).feedback_of(self.total)
+            self.start_learning(breaker).feedback_of(self.total)
+
+    def start_learning(self, breaker: Breaker | None = None) -> Learner:
+        self.learner = self.learner or Learner(self, self._moves, breaker)
+        return self.learner
 
     # Which event loop it serves
 
@@ -141,16 +146,13 @@ class Scheduler:
 
     def attach(self, submitter: Submitter) -> None:
         self.submitters[submitter] = None
-        if submitter.follows_limiter:
-            self._follow_cap([submitter])
-        elif isinstance(submitter.first_cap, Adaptive):
-            self._choose_cap(submitter, submitter.first_cap, self.clock.now())
-        self._commit(self.clock.now())
+        self.controls.attached(submitter, now := self.clock.now())
+        self._commit(now)
 
     def detach(self, submitter: Submitter) -> None:
         """Forget a submitter that has no tickets left."""
         self.submitters.pop(submitter, None)
-        self._end_pause(submitter)
+        self.controls.end_pause(submitter, self.clock.now())
         if self.learner is not None and submitter.feedback is not None:
             self.learner.stop_looking(submitter.feedback)
         self.reporter.forget(submitter)
@@ -170,8 +172,8 @@ class Scheduler:
             except Exception as error:
                 self.reject(ticket, error)
                 return
-            if ticket.weight > self._heaviest:
-                self._heaviest = ticket.weight
+            if ticket.weight > self.heaviest:
+                self.heaviest = ticket.weight
         verdict = None if self.learner is None else self.learner.arriving(ticket, now)
         if isinstance(verdict, Exception):
             self._withdraw(ticket, verdict, now)
@@ -187,7 +189,7 @@ class Scheduler:
             self._bench(ticket, verdict)
         elif (  # With nobody to overtake, it need not go through the line to reach its front.
             not (submitter.line.size or limits.full or limits.answers_later)
-            and self._timers.next_at > now
+            and self.timers.next_at > now
             and self.order.would_be_first(ticket, now)
             and (self.total.feedback is None or self.total.feedback.opens_at() <= now)
             and limits.take(ticket, now) is GRANT
@@ -232,7 +234,7 @@ class Scheduler:
         now = self.clock.now()
         if not ticket.may_wait:  # until now it could be refused, and so never be a job
             self.reporter.report(ticket, "queued", now)
-        del self._unstarted[ticket]
+        del self.unstarted[ticket]
         self.total.starting -= 1
         ticket.submitter.starting -= 1
         ticket.state, ticket.task, ticket.started = RUNNING, task, now
@@ -273,7 +275,7 @@ class Scheduler:
         """
         now = self.clock.now()
         if pause is not None:
-            self._pause(pause, ticket.key, now)
+            self.controls.begin_pause(pause, ticket.key, now)
         learner = self.learner
         feedbacks = () if learner is None else learner.ended(ticket, state, now)
         if ticket.submitter.keeps_places and state == SUCCEEDED:
@@ -312,12 +314,12 @@ class Scheduler:
             if ticket.state in PENDING:
                 self._withdraw(ticket, error(), self.clock.now())
 
-        timer = self._timers.at(when, time_is_up)
+        timer = self.timers.at(when, time_is_up)
         self._commit(self.clock.now())
         return timer
 
     def cancel_timer(self, timer: Entry) -> None:
-        self._timers.cancel(timer)
+        self.timers.cancel(timer)
 
     def turn_away(self, submitter: Submitter, error: Rejected, jobs: int = 1) -> None:
         """Count jobs that were refused before they had tickets."""
@@ -328,8 +330,17 @@ class Scheduler:
         self._commit(self.clock.now())
 
     def withdraw_all(self, submitter: Submitter, reason: str) -> None:
-        granted = [each for each in self._unstarted if each.submitter is submitter]
+        granted = [each for each in self.unstarted if each.submitter is submitter]
         self.withdraw({each: JobCancelled(reason) for each in granted + pending(submitter)})
+
+    def clear(self) -> int:
+        """Cancel every pending ticket, and return how many there were."""
+        for submitter in list(self.submitters):
+            if submitter.before_clear is not None:
+                submitter.before_clear()
+        tickets = [each for submitter in self.submitters for each in pending(submitter)]
+        self.withdraw({each: JobCancelled("the limiter's queue was cleared") for each in tickets})
+        return len(tickets)
 
     def reprioritize(self, ticket: Ticket, rank: float) -> None:
         now = self.clock.now()
@@ -397,7 +408,7 @@ class Scheduler:
     def _mark_granted(self, ticket: Ticket) -> None:
         submitter, total = ticket.submitter, self.total
         ticket.state = GRANTED
-        self.holders[ticket] = self._unstarted[ticket] = None
+        self.holders[ticket] = self.unstarted[ticket] = None
         total.pending -= 1
         total.starting += 1
         submitter.pending -= 1
@@ -413,7 +424,7 @@ class Scheduler:
             self.limits.cap_only
             and ticket.charge is None
             and submitter.line.size == self.total.pending
-            and self._heaviest == 1
+            and self.heaviest == 1
             and not self.keys.states
             and submitter.used <= submitter.cap
             and not submitter.paused
@@ -431,7 +442,7 @@ class Scheduler:
         if ticket.state == GRANTED:
             if self.learner is not None:
                 self.learner.take_back(ticket, now)
-            del self._unstarted[ticket]
+            del self.unstarted[ticket]
             total.starting -= 1
             submitter.starting -= 1
         del self.holders[ticket]
@@ -467,7 +478,7 @@ class Scheduler:
             ticket.since = now
             self._bench(ticket, feedback)
         else:
-            ticket.since, submitter.backing_off[ticket] = until, self._timers.at(until, arrive)
+            ticket.since, submitter.backing_off[ticket] = until, self.timers.at(until, arrive)
         submitter.on_changed(ticket)
 
     def _bench(self, ticket: Ticket, feedback: Feedback) -> None:
@@ -478,11 +489,18 @@ class Scheduler:
             self._rejoin_line(ticket)
 
         ticket.state, ticket.kept_place = BACKING_OFF, True
-        ticket.submitter.backing_off[ticket] = self._timers.at(NEVER, arrive)
+        ticket.submitter.backing_off[ticket] = self.timers.at(NEVER, arrive)
         ticket.submitter.benched[ticket], feedback.benched[ticket] = feedback, arrive
 
+    def _bench_waiting(self, ticket: Ticket, feedback: Feedback) -> None:
+        self.order.remove(ticket)
+        self._bench(ticket, feedback)
+        if ticket.key_state is not None:
+            self.order.reopen(ticket.key_state)
+        ticket.submitter.on_changed(ticket)
+
     def _stop_backing_off(self, ticket: Ticket) -> None:
-        self._timers.cancel(ticket.submitter.backing_off.pop(ticket))
+        self.timers.cancel(ticket.submitter.backing_off.pop(ticket))
         if (bench := ticket.submitter.benched.pop(ticket, None)) is not None:
             del bench.benched[ticket]
 
@@ -575,7 +593,7 @@ class Scheduler:
             (self.order.turns.size and not self.limits.full)
             or self._needs_upkeep
             or not self.total.active
-            or self._timers.next_at < NEVER
+            or self.timers.next_at < NEVER
             or self.order.keys_to_count
         ):
             self._dispatch(now)
@@ -586,11 +604,11 @@ class Scheduler:
 
     def _dispatch(self, now: float) -> None:
         """Grant tickets in order, until the first in line must wait. Then set the alarm."""
-        limits, order, timers = self.limits, self.order, self._timers
+        limits, order, timers = self.limits, self.order, self.timers
         if timers.next_at <= now:
             timers.fire(now)
-        if limits.borrow is not None and limits.cap != self._followed_cap:  # resized by its owner
-            self._follow_cap(self.submitters)
+        if limits.borrow is not None and limits.cap != self.controls.followed_cap:
+            self.controls.follow_cap(self.submitters, now)  # its owner has resized it
         wake_at, self.blocked = NEVER, None
         while order.turns.size and not limits.full and (ticket := order.first(now)) is not None:
             if self.total.feedback is not None and (opens := self.total.feedback.opens_at()) > now:
@@ -637,7 +655,7 @@ class Scheduler:
         if metered or self.keys.states or self.limits.paused_until > now:
             self.clock.carry_over(now)
         if not self.total.active and not self.total.pending:
-            self._heaviest = 1
+            self.heaviest = 1
 
     def _suspect_deadlock(self) -> None:
         """A heavy ticket has stopped a line, and holders that wait behind it may never get past."""
@@ -727,233 +745,3 @@ class Scheduler:
             return False
         self._recall([last[2]], now)
         return True
-
-    # Live changes
-
-    def pause(self, seconds: float, key: Hashable = None) -> None:
-        """Pause everything, or just one key."""
-        self._pause(seconds, key, now := self.clock.now())
-        self._commit(now)
-
-    def _pause(self, seconds: float, key: Hashable, now: float) -> None:
-        key_state = None if key is None else self.keys.join(key)
-        self.limits.pause(seconds, key_state, now)
-        if self._unstarted and seconds:
-            self._recall(self._unstarted if key_state is None else key_state.holders, now)
-        if key_state is not None:
-            self.keys.leave(key_state, now)
-
-    def resume(self, key: Hashable = None) -> None:
-        now = self.clock.now()
-        key_state = None if key is None else self.keys.join(key)
-        self.limits.resume(key_state)
-        if key_state is not None:
-            self.order.reopen(key_state)
-            self.keys.leave(key_state, now)
-        self._commit(now)
-
-    def change_limits(self, change: Callable[[float], None], *, afresh: bool = False) -> None:
-        """Call `change` with the time, and bring the tickets into line with the new limits.
-
-        `afresh` decides anew about every ticket that has not begun, as new rates need.
-        """
-        now = self.clock.now()
-        if afresh:
-            self._recall(self._unstarted, now)
-            for audience in self.reporter.listening:
-                audience.touch()
-        change(now)
-        cap = self.limits.cap
-        self._limits_changed(now)
-        tightest = DEFAULT_CAP if cap == math.inf else cap  # which is what followers then have
-        if afresh or self._heaviest > tightest:
-            self._withdraw_unfit(self.submitters, now)
-        self._commit(now)
-
-    def _limits_changed(self, now: float) -> None:
-        self._needs_upkeep = True
-        cap, before = self.limits.cap, self._followed_cap
-        if cap != before:
-            self._follow_cap(self.submitters)
-            self._recall_excess(self.total, cap, now)
-        if cap < before:
-            self._notices.append((deadlock.review_holders, self))
-
-    def set_cap(self, scope: Counts, cap: float | Adaptive) -> None:
-        """Set the cap of the whole limiter, which is `total`, or of one submitter."""
-        if isinstance(scope, Submitter) and scope not in self.submitters:
-            # It has no tickets, and may have been made in another thread: touch nothing else.
-            scope.first_cap, scope.follows_limiter = cap, False
-            scope.cap = Tuner(cap.min, cap.max).limit if isinstance(cap, Adaptive) else cap
-            return
-        self._choose_cap(scope, cap, now := self.clock.now())
-        submitters = [each for each in self.submitters if scope in (each, self.total)]
-        if isinstance(cap, Adaptive):  # their `most` is new, even if their cap is not
-            self._follow_cap(self.submitters)
-        if self._heaviest > 1:
-            self._withdraw_unfit(submitters, now)
-        self._commit(now)
-
-    def set_key_rules(self, rules: KeyRules) -> None:
-        """If one of the user's functions raises for a key in use, nothing is changed."""
-
-        def change(now: float) -> None:
-            self.limits.describe(self.limits.rates, rules)
-            for key, (cap, rates) in found.items():
-                key_state = self.keys.join(key)
-                self.limits.set_key_rates(key_state, rates, now)
-                self._choose_cap(key_state, cap, now)
-                self.keys.leave(key_state, now)
-
-        self.keys.expiry.fire(self.clock.now())
-        found = {key: rules.of(key) for key in list(self.keys.states)}
-        self.change_limits(change, afresh=True)
-
-    def _open_key(self, key: Hashable) -> KeyState:
-        key_state, cap = self.limits.open_key(key)
-        if isinstance(cap, Adaptive):
-            self._choose_cap(key_state, cap, self.clock.now())
-        else:
-            key_state.cap = cap
-        return key_state
-
-    def _choose_cap(self, scope: Counts | KeyState, cap: float | Adaptive, now: float) -> None:
-        if isinstance(cap, Adaptive):
-            (self.learner or self._start_learning(None)).feedback_of(scope).adapt(cap)
-        elif scope.feedback is not None:
-            scope.feedback.adapt(None)
-        if (feedback := scope.feedback) is not None and feedback.tuner is not None:
-            cap = feedback.tuner.limit
-        self._move_cap(scope, cap, now)  # type: ignore[arg-type]
-        if feedback is not None and self.learner is not None:
-            self.learner.heed(feedback, now)
-
-    def _move_cap(self, scope: Counts | KeyState, cap: float, now: float) -> None:
-        if scope is self.total:
-            self.limits.set_cap(cap, None if scope.feedback is None else scope.feedback.adaptive)
-            self._limits_changed(now)
-            return
-        assert isinstance(scope, Submitter | KeyState)
-        if cap < scope.cap and self.loop.waits:
-            self._notices.append((deadlock.review_holders, self))
-        scope.cap = cap
-        if isinstance(scope, KeyState):
-            if len(scope.holders) > cap:
-                self._recall(scope.holders, now)
-            self.order.reopen(scope)
-        else:
-            scope.follows_limiter = False
-            self._apply_cap(scope, now)
-
-    def set_ceiling(self, submitter: Submitter, ceiling: float | None) -> None:
-        submitter.ceiling = ceiling
-        if submitter in self.submitters:
-            self._follow_cap([submitter])
-            self._commit(self.clock.now())
-
-    def _follow_cap(self, submitters: Iterable[Submitter]) -> None:
-        self._followed_cap = cap = self.limits.cap
-        for submitter in submitters:
-            if submitter.follows_limiter:
-                submitter.cap = submitter.cap_under(cap)
-                self._apply_cap(submitter, self.clock.now())
-
-    def _apply_cap(self, submitter: Submitter, now: float) -> None:
-        if submitter.used > submitter.cap:
-            self._recall(submitter.asking, now)
-        self._recall_excess(submitter, submitter.cap, now)
-        self.order.offer(submitter)
-        if submitter.audience is not None:
-            submitter.audience.touch()
-        submitter.on_changed(None)
-
-    def _recall_excess(self, counts: Counts, cap: float, now: float) -> None:
-        if counts.starting and counts.used > cap:
-            latest = (t for t in reversed(self._unstarted) if counts in (self.total, t.submitter))
-            self._recall(islice(latest, int(counts.used - cap) + _EXTRA_RECALLS), now)
-
-    def _withdraw_unfit(self, submitters: Iterable[Submitter], now: float) -> None:
-        for submitter in submitters:
-            for ticket in pending(submitter):
-                if (error := self.limits.unfit(ticket)) is not None:
-                    self._withdraw(ticket, error, now)
-
-    def pause_submitter(self, submitter: Submitter, seconds: float) -> None:
-        """Pause one queue. Of overlapping pauses, the one that ends last counts."""
-
-        def time_is_up() -> None:
-            submitter.pause_timer = None
-            self._end_pause(submitter)
-
-        now, timer = self.clock.now(), submitter.pause_timer
-        if not submitter.paused or (timer is not None and now + seconds > timer[0]):
-            self._end_pause(submitter)
-            if seconds < math.inf:
-                submitter.pause_timer = self._timers.at(now + seconds, time_is_up)
-        submitter.paused = submitter.halted = True
-        granted = [each for each in self._unstarted if each.submitter is submitter]
-        self._recall([*granted, *submitter.asking], now)
-        self._commit(now)
-
-    def resume_submitter(self, submitter: Submitter) -> None:
-        self._end_pause(submitter)
-        self._commit(self.clock.now())
-
-    def _end_pause(self, submitter: Submitter) -> None:
-        if submitter.pause_timer is not None:
-            self._timers.cancel(submitter.pause_timer)
-        submitter.paused, submitter.pause_timer = False, None
-        self._update_halted(submitter, self.clock.now())
-        if submitter.audience is not None:
-            submitter.audience.touch()
-
-    def _update_halted(self, submitter: Submitter, now: float) -> None:
-        feedback = submitter.feedback
-        submitter.halted = submitter.paused or (feedback is not None and feedback.opens_at() > now)
-        self.order.offer(submitter)
-
-    def clear(self) -> int:
-        """Cancel every pending ticket, and return how many there were."""
-        for submitter in list(self.submitters):
-            if submitter.before_clear is not None:
-                submitter.before_clear()
-        tickets = [each for submitter in self.submitters for each in pending(submitter)]
-        self.withdraw({each: JobCancelled("the limiter's queue was cleared") for each in tickets})
-        return len(tickets)
-
-    # What the `Learner` has done
-
-    def _start_learning(self, breaker: Breaker | None) -> Learner:
-        moves = Moves(
-            self._move_cap, self._update_halted, self._recall_for, self._reject_for, self._bench_for
-        )
-        self.learner = Learner(self, self._timers, moves, breaker)
-        return self.learner
-
-    def _not_begun_under(self, feedback: Feedback) -> list[Ticket]:
-        """But for its probe."""
-        scope = feedback.scope
-        if isinstance(scope, KeyState):
-            tickets = [each for each in scope.tickets if each.state in NOT_BEGUN]
-        else:
-            tickets = [each for each in self._unstarted if scope in (self.total, each.submitter)]
-            for submitter in [scope] if isinstance(scope, Submitter) else self.submitters:
-                tickets += pending(submitter)
-        return [each for each in tickets if each is not feedback.circuit.probe]
-
-    def _recall_for(self, feedback: Feedback, now: float) -> None:
-        if self.total.starting or self.limits.answers_later:
-            self._recall(self._not_begun_under(feedback), now)
-
-    def _reject_for(self, feedback: Feedback, now: float) -> None:
-        for ticket in self._not_begun_under(feedback):
-            self._withdraw(ticket, feedback.refusal(), now)
-
-    def _bench_for(self, feedback: Feedback, now: float) -> None:
-        in_line = [each for each in self._not_begun_under(feedback) if each.state == WAITING]
-        for ticket in sorted(in_line, key=attrgetter("place")):
-            self._leave_line(ticket, now)
-            self._bench(ticket, feedback)
-            if ticket.key_state is not None:
-                self.order.reopen(ticket.key_state)
-            ticket.submitter.on_changed(ticket)

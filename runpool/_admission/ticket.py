@@ -197,15 +197,17 @@ class Submitter(Counts):
         self.weighted = weighted  # whether a ticket takes its weight out of `cap`, or just 1
         self.keeps_places = False  # whether a success holds on to its place until `free_places`
 
-        # The scheduler's
+        # `Controls`'s
         self.cap = DEFAULT_CAP if cap is None else cap
         self.follows_limiter = cap is None  # whether `cap` is the limiter's, where that has one
         self.first_cap: float | Adaptive | None = None  # one that was set before it was attached
         self.ceiling: float | None = None  # if set, a cap that follows goes no higher
-        self.kept = 0  # places that are being kept. They count in `used`.
         self.paused = False
         self.halted = False  # whether it is paused, or its `feedback` lets nothing through
         self.pause_timer: Entry | None = None  # while it is paused for a limited time
+
+        # The scheduler's
+        self.kept = 0  # places that are being kept. They count in `used`.
         self.backing_off: dict[Ticket, Entry] = {}  # each with its timer
         self.benched: dict[Ticket, Feedback] = {}  # those of them that wait for a circuit to close
         # An ASKING ticket has room set aside in `used` until its key turns out to be busy. Those

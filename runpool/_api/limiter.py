@@ -246,7 +246,7 @@ class Limiter(BaseLimiter):
         super().__init__(scheduler, *bounds_on_waiting(max_pending, max_wait))
         self._rate = rate
         if isinstance(cap, Adaptive):
-            scheduler.set_cap(scheduler.total, cap)
+            scheduler.controls.set_cap(scheduler.total, cap)
 
     def __repr__(self) -> str:
         rate = f", rate={self.rate!r}" if self.rate else ""
@@ -269,7 +269,7 @@ class Limiter(BaseLimiter):
         if isinstance(cap, Adaptive) and self._limits.borrow is not None:
             raise ValueError("an adopted CapacityLimiter cannot be Adaptive: make another Limiter")
         self._scheduler.bind()
-        self._scheduler.set_cap(self._scheduler.total, cap)
+        self._scheduler.controls.set_cap(self._scheduler.total, cap)
 
     @property
     def rate(self) -> Rates:
@@ -282,7 +282,7 @@ class Limiter(BaseLimiter):
         self._scheduler.bind()
         self._rate = value
         change = functools.partial(self._limits.set_rates, rates, self._scheduler.holders)
-        self._scheduler.change_limits(change, afresh=True)
+        self._scheduler.controls.change_limits(change, afresh=True)
 
     @property
     def per_key(self) -> PerKey:
@@ -293,7 +293,7 @@ class Limiter(BaseLimiter):
     def per_key(self, value: PerKey) -> None:
         rules = KeyRules(value, self.per_key_rate)
         self._scheduler.bind()
-        self._scheduler.set_key_rules(rules)
+        self._scheduler.controls.set_key_rules(rules)
 
     @property
     def per_key_rate(self) -> PerKeyRate:
@@ -304,24 +304,26 @@ class Limiter(BaseLimiter):
     def per_key_rate(self, value: PerKeyRate) -> None:
         rules = KeyRules(self.per_key, value)
         self._scheduler.bind()
-        self._scheduler.set_key_rules(rules)
+        self._scheduler.controls.set_key_rules(rules)
 
     def pause(self, seconds: Seconds | None = None, *, key: Hashable = None) -> None:
         """Start nothing, or nothing of ``key``, for ``seconds`` or until `resume`."""
         self._scheduler.bind()
-        self._scheduler.pause(pause_length(seconds), checks.key(key))
+        self._scheduler.controls.pause(pause_length(seconds), checks.key(key))
 
     def resume(self, *, key: Hashable = None) -> None:
         """End the limiter's pause, or that of ``key``, even if a `RetryAfter` began it."""
         self._scheduler.bind()
-        self._scheduler.resume(checks.key(key))
+        self._scheduler.controls.resume(checks.key(key))
 
     def refill(self, amount: float, *, unit: str | None = None) -> None:
         """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""
         bucket = bucket_for(self._limits.rates, unit)
         amount = checks.amount("amount", amount, zero=True)
         self._scheduler.bind()
-        self._scheduler.change_limits(functools.partial(self._limits.refill, bucket, amount))
+        self._scheduler.controls.change_limits(
+            functools.partial(self._limits.refill, bucket, amount)
+        )
 
     def statistics(self) -> Statistics:
         """A frozen snapshot of its counts and state. Any thread may ask for one."""

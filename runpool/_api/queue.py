@@ -202,7 +202,7 @@ class Queue:
 
     @concurrency.setter
     def concurrency(self, value: float | Adaptive) -> None:
-        self._scheduler.set_cap(self._submitter, cap_or_adaptive("concurrency", value))
+        self._scheduler.controls.set_cap(self._submitter, cap_or_adaptive("concurrency", value))
 
     @property
     def timeout(self) -> float | None:

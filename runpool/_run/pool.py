@@ -78,7 +78,9 @@ class Pool:
             before_clear=before_clear,
         )
         if concurrency is not None:
-            self.scheduler.set_cap(self.submitter, cap_or_adaptive("concurrency", concurrency))
+            self.scheduler.controls.set_cap(
+                self.submitter, cap_or_adaptive("concurrency", concurrency)
+            )
         self.open = False  # whether jobs may start
         self.complete = False  # whether it closed because its work was done
         self.ended = False  # whether all its tasks have

@@ -167,7 +167,7 @@ class QueueEngine:
             self._all_cpu_bound = is_cpu_bound(fn) and not weighted
             ceiling = usable_cpus() if self._all_cpu_bound else None
             if ceiling != self.submitter.ceiling:
-                self.scheduler.set_ceiling(self.submitter, ceiling)
+                self.scheduler.controls.set_ceiling(self.submitter, ceiling)
 
     def check_room(self, count: int) -> None:
         """Refuse `count` more jobs if they would not fit even with every free slot taken."""
@@ -336,15 +336,15 @@ class QueueEngine:
         elif self.pool.open:
             if seconds == math.inf:
                 self._pausers.add(self.pool.loop.task())
-            self.scheduler.pause_submitter(self.submitter, seconds)
+            self.scheduler.controls.pause_submitter(self.submitter, seconds)
 
     def resume(self) -> None:
         self._first_pause = 0.0
         self._pausers.clear()
         if self.pool.open:
             if self.scheduler.private:
-                self.scheduler.resume()
-            self.scheduler.resume_submitter(self.submitter)
+                self.scheduler.controls.resume()
+            self.scheduler.controls.resume_submitter(self.submitter)
 
     # Watching and waiting
 

@@ -292,7 +292,7 @@ class RedisLimits(Limits):
                 found[key_state] = limits_of(key_state.key, rules) if key_state.users else None
             except Exception as error:
                 found[key_state] = error
-        self.scheduler.change_limits(change, afresh=True)
+        self.scheduler.controls.change_limits(change, afresh=True)
 
     def outage(self) -> None:
         refusals = {t: self._do_without(t) for t in self._tokens if t.state == ASKING}
@@ -304,7 +304,9 @@ class RedisLimits(Limits):
             if self._is_capped(ticket) and not (self._standby and self._standby.serves(ticket)):
                 lost = LeaseLost(f"the job lost its slot in {self.link.name!r}: {why}")
                 ticket.interrupt(lost, within=left)
-        self.scheduler.change_limits(lambda _: None, afresh=True)  # grants not yet begun are void
+        self.scheduler.controls.change_limits(
+            lambda _: None, afresh=True
+        )  # grants not yet begun are void
 
     def _is_capped(self, ticket: Ticket) -> bool:
         if self.cap < math.inf or ticket.key_state is None:

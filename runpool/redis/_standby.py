@@ -113,7 +113,7 @@ class Standby:
         if name in self._passed_on:
             self._scheduler.bind()
             with suppress(Exception):  # see `_pass_on`
-                self._scheduler.resume(self._passed_on[name])
+                self._scheduler.controls.resume(self._passed_on[name])
         self._forget_pause(name)
 
     def forget_past_pauses(self) -> None:
@@ -138,7 +138,7 @@ class Standby:
             self._scheduler.bind()
             # If the local limiter's own function fails for this key, so will the key's jobs.
             with suppress(Exception):
-                self._scheduler.pause(left, key)
+                self._scheduler.controls.pause(left, key)
                 self._passed_on[name] = key
 
     def dismiss(self, ticket: Ticket) -> None:

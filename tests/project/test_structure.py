@@ -68,16 +68,10 @@ OWNERS = {
     "_admission/scheduler.py": {
         *(set(Counts.__slots__) - {"audience", "feedback"}),
         *["state", "attempt", "started", "since", "seq", "task", "key_state", "index", "rank"],
-        *[
-            "cap",
-            "paused",
-            "pause_timer",
-            "follows_limiter",
-            "ceiling",
-            "halted",
-            "first_cap",
-            "kept",
-        ],
+        "kept",
+    },
+    "_admission/controls.py": {
+        *["cap", "ceiling", "first_cap", "follows_limiter", "paused", "halted", "pause_timer"],
     },
     "_admission/order.py": {
         "entry",
