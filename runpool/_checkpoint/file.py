@@ -74,9 +74,9 @@ def _damaged(path: Path) -> ValueError:
     )
 
 
-def _connect(path: Path, wait: float = 5) -> sqlite3.Connection:
+def _connect(path: Path, wait: float = 5, mode: str = "rw") -> sqlite3.Connection:
     """Its owner sees to it that one thread at a time uses it."""
-    uri = f"{path.as_uri()}?mode=rw"
+    uri = f"{path.as_uri()}?mode={mode}"
     return sqlite3.connect(uri, wait, isolation_level=None, check_same_thread=False, uri=True)
 
 
@@ -98,10 +98,12 @@ def _check_owner(path: Path) -> None:
                 )
 
 
-def open_existing(path: Path) -> sqlite3.Connection:
+def open_existing(path: Path, *, to_write: bool = False) -> sqlite3.Connection:
     _check_owner(path)
     has_log, size = beside(path, "-wal").exists(), path.stat().st_size
-    connection = _connect(path)
+    # The last connection to close deletes the log, unless it is read-only. A reader must not, lest
+    # it belong to a writer whose locks have gone, as they do if that process copies the file.
+    connection = _connect(path, mode="ro" if has_log and not to_write else "rw")
     try:
         application, version, page = (
             connection.execute(f"PRAGMA {name}").fetchone()[0]

@@ -12,7 +12,10 @@ import dataclasses
 import datetime
 import enum
 import numbers
+from collections import OrderedDict
+from contextlib import suppress
 from decimal import Decimal
+from functools import cached_property
 from hashlib import blake2b
 from pathlib import PurePath
 from typing import Any
@@ -44,8 +47,13 @@ def _spelt(value: Any, depth: int) -> bytes:
         return _part(b"i", b"%x" % value)
     if isinstance(value, enum.Enum):  # before the numbers and text that it may also be
         # A combination of flags may have no name, and its name depends on the Python version.
-        member = value.value if isinstance(value, enum.Flag) else value.name
-        return _part(b"e", _spelt((type(value).__qualname__, member), 0))
+        member: list[object] = [
+            type(value).__qualname__,
+            None if isinstance(value, enum.Flag) else value.name,
+        ]
+        with suppress(NotPlain):
+            member.append(_spelt(value.value, depth))
+        return _part(b"e", _spelt(member, 0))
     is_dataclass = dataclasses.is_dataclass(type(value))
     if not is_dataclass and not isinstance(value, tuple | list | dict | set | frozenset):
         return _single(value)
@@ -54,7 +62,14 @@ def _spelt(value: Any, depth: int) -> bytes:
     depth += 1
     if is_dataclass:
         fields = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+        fields |= _attributes(value)
         return _part(b"c", _text(b"s", type(value).__qualname__) + _pairs(fields, depth))
+    hides_items = isinstance(value, dict) and type(value).items not in (
+        dict.items,
+        OrderedDict.items,
+    )
+    if hides_items or _attributes(value):  # as a MultiDict does
+        raise NotPlain(f"is or holds a {type(value).__qualname__}")
     if isinstance(value, dict):
         return _pairs(value, depth)
     parts = [_spelt(each, depth) for each in value]
@@ -63,18 +78,28 @@ def _spelt(value: Any, depth: int) -> bytes:
     return _part(b"(" if isinstance(value, tuple) else b"[", b"".join(parts))
 
 
+def _attributes(value: object) -> dict[str, Any]:
+    """All that an object has been given, such as by a subclass, but for what it merely caches."""
+    own = getattr(value, "__dict__", {})
+    cached = (name for name in own if isinstance(getattr(type(value), name, None), cached_property))
+    return {name: own[name] for name in own.keys() - {*cached, "__orig_class__"}}
+
+
 def _pairs(values: dict[Any, Any], depth: int) -> bytes:
     pairs = [_spelt(key, depth) + _spelt(value, depth) for key, value in values.items()]
     return _part(b"m", b"".join(sorted(pairs)))
 
 
 def _single(value: Any) -> bytes:
-    if value is None or isinstance(value, bool):
+    numpy_kind = getattr(getattr(value, "dtype", None), "kind", None)
+    if value is None or isinstance(value, bool) or (numpy_kind == "b" and value.ndim == 0):
         return _text(b"k", str(value))
     if isinstance(value, str):
         return _text(b"s", value)
     if isinstance(value, bytes | bytearray):
         return _part(b"b", bytes(value))
+    if numpy_kind == "m":  # a timedelta64 passes for an integer, whatever its unit
+        raise NotPlain("is or holds a numpy timedelta64")
     if isinstance(value, numbers.Integral):  # numpy's too
         return _spelt(int(value), 0)
     if isinstance(value, numbers.Rational):
@@ -89,6 +114,8 @@ def _single(value: Any) -> bytes:
         return _text(b"p", value.as_posix())
     if isinstance(value, UUID):
         return _part(b"u", value.bytes)
+    if isinstance(value, datetime.time) and value.tzinfo and value.utcoffset() is None:
+        return _text(b"t", f"{value.isoformat()} {value.tzinfo}")  # the offset depends on the day
     if isinstance(value, datetime.date | datetime.time):
         return _text(b"t", value.isoformat())
     if isinstance(value, datetime.timedelta):

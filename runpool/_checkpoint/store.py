@@ -49,12 +49,12 @@ class Store:
         """Open the file, or raise. Then `start` must come first, and `close` last."""
         self._checkpoint, self._path, self._function = checkpoint, checkpoint.path, function
         self.unflushed = 0  # bytes in the log, roughly
-        self._sound_types: set[type] = set()
         self._resume_at: dict[bytes, tuple[int, int]] = {}
         with file.explained(self._path), ExitStack() as opened:
             opened.enter_context(file.sole_writer(self._path))
             file.create_if_absent(self._path)
-            self._writer = opened.enter_context(closing(file.open_existing(self._path)))
+            self._writer = file.open_existing(self._path, to_write=True)
+            opened.callback(self._writer.close)
             self._writer.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0")
             self._about = dict(self._writer.execute("SELECT name, value FROM about"))
             (last_row,) = self._writer.execute("SELECT max(row) FROM results").fetchone()
@@ -171,9 +171,7 @@ class Store:
             data = codec.dumps(value)
             if not isinstance(data, bytes) and not data.isascii():
                 data.encode()  # SQLite would refuse a lone surrogate, and the whole commit with it
-            if type(value) not in self._sound_types:  # better to learn of this now than on resuming
-                codec.loads(data)
-                self._sound_types.add(type(value))
+            codec.loads(data)  # better to learn of a failure now than on resuming
         except Exception as error:
             raise TypeError(
                 f"the result of the item at index {name.position} cannot be stored in the "

@@ -21,6 +21,7 @@ from .._run.callers import Call
 from .._run.guard import new_guard
 from .._values.options import Cost, Key, Priority, Weight
 from .._values.retry import Retry
+from .dropped import Watched
 from .rules import OVERLOADED, Rules, Trouble
 
 
@@ -48,31 +49,30 @@ class AsyncLimited(Rules):
 
     @protected
     async def handle_async_request(self, request: Any) -> Any:
-        job, refusal = self._callers.submit(self._options, args=(request,)), None
+        job = self._callers.submit(self._options, args=(request,))
+        last: Any = None  # the latest attempt's response, if that said "overloaded"
+        torn: BaseException | None = None  # why its body could not be read
         while True:
             try:
                 await self._callers.begin(job, passed_on=True)
             except Rejected:
-                if refusal is None:
+                if last is None:
                     raise
                 break
             try:
-                response = await self._send(job, request)
+                last, torn = await self._send(job, request)
             except BaseException as error:
-                refusal = None
-                self._end_attempt(
-                    job, self._trouble_from(request, error), self._is_callers_own(job, error)
-                )
+                last = None
+                stopping = self._is_callers_own(job, error)
+                self._end_attempt(job, self._trouble_from(request, error), stopping)
             else:
-                if response.status_code not in OVERLOADED:
-                    return self._held(job, response)
-                refusal = response
-                self._end_attempt(job, self._trouble_with(request, response), False)
+                if last.status_code not in OVERLOADED:
+                    return self._held(job, last)
+                self._end_attempt(job, self._trouble_with(request, last), False)
             if job.state in ENDED:
                 break
-        if refusal is None:
-            reraise(job.take_error())
-        return refusal
+        reraise(job.take_error() if last is None else torn)
+        return last
 
     def _held(self, job: Call, response: Any) -> Any:
         if response.is_closed:  # as a mock's is. Nobody will close it again.
@@ -81,8 +81,8 @@ class AsyncLimited(Rules):
             response.stream = self._body(self, job, response.stream)
         return response
 
-    async def _send(self, job: Call, request: Any) -> Any:
-        scheduler = self._scheduler
+    async def _send(self, job: Call, request: Any) -> tuple[Any, Exception | None]:
+        scheduler, torn = self._scheduler, None
         if job.charge is not None and job.charge.start is None:
             scheduler.record_start(job)
         # A guard lets a lost lease cancel the request.
@@ -90,10 +90,14 @@ class AsyncLimited(Rules):
         async with guard as job.guard:
             response = await self._transport.handle_async_request(request)
             if response.status_code in OVERLOADED and not response.is_closed:
-                async with aclosing(response.stream) as chunks:
-                    response.stream = self._httpx.ByteStream(b"".join([c async for c in chunks]))
+                try:
+                    async with aclosing(response.stream) as chunks:
+                        body = b"".join([chunk async for chunk in chunks])
+                    response.stream = self._httpx.ByteStream(body)
+                except self._httpx.TransportError as error:
+                    torn = error
         job.guard = None
-        return response
+        return response, torn
 
     def _is_callers_own(self, job: Call, error: BaseException) -> bool:
         """Whether `error` is a cancellation or an exit request, and not our guard's doing."""
@@ -117,18 +121,23 @@ class AsyncLimited(Rules):
         await self._transport.aclose()
 
 
-class AsyncBody:
+class AsyncBody(Watched):
     """A response's stream, which ends its job when it is closed, fails or is dropped."""
 
     def __init__(self, transport: AsyncLimited, job: Call, stream: Any) -> None:
         self._transport, self._stream = transport, stream
         self._job: Call | None = job
+        super().__init__(lambda: transport._scheduler.total.pending)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunks = aiter(self._stream)
         try:
+            self.reading = True
             async for chunk in chunks:
+                self.reading, self.idle_ticks = False, 0
                 yield chunk
+                self.reading = True
+            self.reading = False
         except GeneratorExit:  # the reader has had enough, and has yet to close it
             if hasattr(chunks, "aclose"):
                 await chunks.aclose()
@@ -147,6 +156,7 @@ class AsyncBody:
     def _end(self, error: BaseException | None = None) -> None:
         job, self._job, transport = self._job, None, self._transport
         if job is not None:
+            self.forget()
             trouble = None if error is None else transport._trouble_from(job.args[0], error)
             trouble = trouble and trouble._replace(may_resend=False)
             transport._end_attempt(job, trouble, not isinstance(error, Exception | None))
@@ -154,5 +164,6 @@ class AsyncBody:
 
     def __del__(self) -> None:
         if self._job is not None:
+            self.forget()
             with suppress(RuntimeError):  # the loop has ended
                 self._transport._scheduler.loop.post(self._end)

@@ -14,6 +14,7 @@ from .._values.options import Cost, Key, Priority, Weight
 from .._values.retry import Retry
 from ..sync._job import ThreadJob, worked_out
 from ..sync._limiter import BaseLimiter
+from .dropped import Watched
 from .rules import OVERLOADED, Rules
 
 
@@ -51,7 +52,7 @@ class Limited(Rules):
     def _attempts(self, job: ThreadJob, request: Any) -> Any:
         while True:
             try:
-                response = self._send(request)
+                response, torn = self._send(request)
             except Exception as error:
                 response, trouble = None, self._trouble_from(request, error)
             else:
@@ -68,16 +69,19 @@ class Limited(Rules):
                     continue
             except Rejected as rejected:
                 last = rejected
-            if response is None:
-                reraise(last)
+            reraise(last if response is None else torn)
             return response
 
-    def _send(self, request: Any) -> Any:
+    def _send(self, request: Any) -> tuple[Any, Exception | None]:
+        """Give the response and, if it says "overloaded", why its body could not be read."""
         response = self._transport.handle_request(request)
         if response.status_code in OVERLOADED and not response.is_closed:
-            with closing(response.stream) as chunks:
-                response.stream = self._httpx.ByteStream(b"".join(chunks))
-        return response
+            try:
+                with closing(response.stream) as chunks:
+                    response.stream = self._httpx.ByteStream(b"".join(chunks))
+            except self._httpx.TransportError as error:
+                return response, error
+        return response, None
 
     def __enter__(self) -> Any:
         self._transport.__enter__()
@@ -90,15 +94,21 @@ class Limited(Rules):
         self._transport.close()
 
 
-class Body:
+class Body(Watched):
     """A response's stream, which ends its job when it is closed, fails or is dropped."""
 
     def __init__(self, transport: Limited, job: ThreadJob, request: Any, stream: Any) -> None:
         self._transport, self._job, self._request, self._stream = transport, job, request, stream
+        super().__init__(lambda: transport._limit.pending_count)
 
     def __iter__(self) -> Iterator[bytes]:
         try:
-            yield from self._stream
+            self.reading = True
+            for chunk in self._stream:
+                self.reading, self.idle_ticks = False, 0
+                yield chunk
+                self.reading = True
+            self.reading = False
         except Exception as error:
             overloaded = self._transport._trouble_from(self._request, error).overloaded
             self._job.fail(error, overloaded, may_retry=False)
@@ -106,6 +116,7 @@ class Body:
 
     def close(self) -> None:
         try:
+            self.forget()
             self._stream.close()
             self._job.end(None)
         except BaseException:
@@ -113,4 +124,5 @@ class Body:
             raise
 
     def __del__(self) -> None:
+        self.forget()
         self._job.let_go()

@@ -191,6 +191,21 @@ def test_a_second_writer_is_refused_and_a_reader_is_not(path):
     assert count(path) == 101
 
 
+def test_a_backup_by_the_batch_itself_and_then_a_reader_lose_nothing(path):
+    def count_elsewhere():
+        code = f"import runpool; print(len([*runpool.Checkpoint({str(path)!r}).results()]))"
+        return int(subprocess.check_output([sys.executable, "-c", code]))
+
+    def items():
+        path.read_bytes()
+        for item in (100, 101):
+            yield item
+            wait_for(lambda item=item: count_elsewhere() == item + 1)
+
+    sync.for_each(padded, items(), checkpoint=path)
+    assert count(path) == 102
+
+
 class Awkward(Exception):
     def __init__(self, a, b):
         super().__init__(a)
@@ -201,7 +216,7 @@ def test_a_value_that_cannot_be_stored_ends_the_call_and_is_not_retried(tmp_path
     def job(item):
         ran.append(item)
         time.sleep(0.2 * (item == 2))
-        return value if item == 1 else item
+        return [value if item == 1 else item]
 
     ran, options = [], {"concurrency": 3, "retry": Retry(), "checkpoint": tmp_path / "run.db"}
     with pytest.raises(TypeError, match=r"index 1 cannot be stored in the checkpoint .*run\.db"):

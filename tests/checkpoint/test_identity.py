@@ -1,6 +1,8 @@
 """Which item is which, and whether the function has changed."""
 
 import collections
+import datetime
+import enum
 import os
 import pickle
 import runpy
@@ -9,6 +11,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import numpy
 import pytest
@@ -19,7 +22,7 @@ from plain_values import MAY_DAY, VALUES, Colour, Pair
 
 from runpool import Checkpoint, Limiter, in_thread, sync
 from runpool._checkpoint.fingerprint import fingerprint
-from runpool._checkpoint.identity import digest
+from runpool._checkpoint.identity import NotPlain, digest
 
 SUPPORT = Path(__file__).parents[1] / "support"
 SINGLE = st.one_of(
@@ -104,6 +107,7 @@ def test_other_spellings_of_an_item():
     for one, other in [
         (numpy.int64(3), 3),
         (numpy.float64(0.5), 0.5),
+        (numpy.True_, True),
         (numpy.str_("a"), "a"),
         (point(1, 2), (1, 2)),
         (frozenset("ab"), set("ba")),
@@ -111,6 +115,25 @@ def test_other_spellings_of_an_item():
         (bytearray(b"a"), b"a"),
     ]:
         assert digest(one) == digest(other)
+
+
+def test_what_only_looks_alike():
+    class Ask(Pair):
+        def __init__(self, prompt):
+            super().__init__(1)
+            vars(self)["prompt"] = prompt
+
+    class Repeats(dict):
+        def items(self):
+            return []
+
+    zones = [datetime.time(9, tzinfo=ZoneInfo(name)) for name in ("Asia/Tokyo", "America/Lima")]
+    models = [enum.Enum("Model", {"BEST": name}).BEST for name in "45"]
+    for one, other in [(Ask("cat"), Ask("dog")), zones, models]:
+        assert digest(one) != digest(other)
+    for unknown in (Repeats(a=1), numpy.timedelta64(1, "Y"), numpy.array([True])):
+        with pytest.raises(NotPlain):
+            digest(unknown)
 
 
 def nested(levels):
@@ -157,6 +180,16 @@ job = {job}
             {"job": "functools.partial(ask, model='b')"},
             "other arguments",
         ),
+        (
+            {"job": "functools.partial(ask, model={'name': 'a', 'format': int})"},
+            {"job": "functools.partial(ask, model={'name': 'b', 'format': int})"},
+            "other arguments",
+        ),
+        (
+            {"job": "functools.partial(runpool.Limiter().run, ask)"},
+            {"job": "functools.partial(runpool.Limiter().run, ask)", "answer": "-item"},
+            "other arguments",
+        ),
         ({"job": "[lambda n: n, 8][0]"}, {"job": "[lambda _: 0, lambda n: n, 99][1]"}, None),
         ({"job": "lambda n: ask(n, 'a')"}, {"job": "lambda n: ask(n, 'bb')"}, "source of <lambda>"),
     ],
@@ -174,6 +207,20 @@ def test_what_counts_as_a_changed_function(before, after, change, tmp_path):
     else:
         with pytest.raises(ValueError, match=rf'holds 2 result.*{change}.*"keep".*"rerun"'):
             run("after.py", after)
+
+
+def test_a_script_that_is_edited_as_it_runs(tmp_path):
+    def load(text):
+        script.write_text(text)
+        return runpy.run_path(str(script))["ask"]
+
+    script, text = tmp_path / "script.py", "def ask(_):\n    return 'old'\n"
+    ask = load(text)
+    unedited = fingerprint(ask, False)
+    load("def helper():\n    pass\n\n" + text)
+    assert fingerprint(ask, False) == unedited
+    edited = load(text.replace("old", "newer"))
+    assert fingerprint(ask, False).difference_from(fingerprint(edited, False))
 
 
 def test_wrappers_methods_and_callable_objects_are_seen_through():

@@ -5,7 +5,7 @@ from functools import partial
 
 import anyio
 import pytest
-from helpers import Counted, Probe, idle
+from helpers import Counted, Probe, background, idle
 from loops import now
 from outcome import Value
 from sweep import WAYS, cancel_after, sweep
@@ -179,6 +179,15 @@ async def test_a_result_is_committed_before_it_is_seen_or_its_place_reused(clock
         async for item in results:
             assert (item, item) in stored(path)
     assert len(stored(path)) == 30
+
+
+async def test_clear_queue_stops_a_map_whose_next_item_is_stored(clock, path):
+    probe, limit = Probe(), Limiter(1)
+    await for_each(probe, [1], checkpoint=path)
+    async with background() as tasks:
+        await tasks.start("map", for_each, probe, range(9), limiter=limit, checkpoint=path)
+        limit.clear_queue()
+    assert isinstance(tasks.errors["map"], runpool.JobCancelled)
 
 
 async def test_a_cancel_scope_keeps_what_had_finished(clock, path):

@@ -144,7 +144,7 @@ def test_a_streamed_response_holds_its_slot_until_it_is_closed(face, ending):
     assert len(face.told("succeeded")) == 1
 
 
-@pytest.mark.parametrize("status", [200, 503])
+@pytest.mark.parametrize("status", [200, 429, 503])
 def test_a_response_that_fails_midway_gives_its_slot_back_once(face, status):
     def cut_short():
         with listener.accept()[0] as connection:
@@ -156,7 +156,24 @@ def test_a_response_that_fails_midway_gives_its_slot_back_once(face, status):
         threading.Thread(target=cut_short).start()
         with pytest.raises(face.httpx.RemoteProtocolError):
             face.request("GET", f"http://127.0.0.1:{listener.getsockname()[1]}")
-    assert len(face.told("failed")) == len(face.told("breaker_opened")) == 1
+    (failed,) = face.told("failed")
+    assert isinstance(failed.error, runpool.RetryAfter) == (status == 429)
+    assert len(face.told("breaker_opened")) == (status != 429)
+
+
+def test_a_dropped_response_frees_its_slot_though_nothing_else_runs_the_collector(face):
+    face.open({"concurrency": 1})
+    gc.disable()
+    try:
+        with answering() as (url, seen):
+            for _ in range(2):
+                cycle = [face.request("GET", url, stream=True)]
+                cycle.append(cycle)
+                del cycle
+            face.request("GET", url)
+    finally:
+        gc.enable()
+    assert len(seen) == 3
 
 
 def test_a_mocks_response_which_arrives_closed(face):

@@ -1,0 +1,70 @@
+"""Frees the slots of responses that were dropped without being closed.
+
+A `break` out of an SDK's stream leaves its response in a cycle of references, and its slot comes
+back only when the collector finds that. Once every slot is held so, nothing runs, and so neither
+does the collector. A thread watches for that, and runs it.
+"""
+
+from __future__ import annotations
+
+import gc
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+_TICK = 0.1  # seconds
+
+
+class Watched:
+    """A response's stream, from when it is handed out until `forget`."""
+
+    def __init__(self, anyone_waits: Callable[[], object]) -> None:
+        self.anyone_waits = anyone_waits  # for its limiter
+        self.reading = False  # whether someone is waiting for its next chunk
+        self.idle_ticks = 0  # since its last chunk, while others waited
+        _open[id(self)] = weakref.ref(self)
+        _watcher.start_if_stopped()
+
+    def forget(self) -> None:
+        _open.pop(id(self), None)
+
+
+_open: dict[int, weakref.ref[Watched]] = {}
+
+
+def _may_be_dropped(reference: weakref.ref[Watched]) -> bool:
+    stream = reference()
+    if stream is None or stream.reading or not stream.anyone_waits():
+        return False
+    stream.idle_ticks += 1
+    # After 2, 4, 8 ticks and so on, so that one which is merely being kept costs little.
+    return stream.idle_ticks > 1 and stream.idle_ticks.bit_count() == 1
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._needed = threading.Event()
+
+    def start_if_stopped(self) -> None:
+        if self._thread is None or not self._thread.is_alive():  # as after a fork
+            self._needed = needed = threading.Event()
+            self._thread = threading.Thread(
+                target=self._watch, args=[needed], name="runpool responses", daemon=True
+            )
+            self._thread.start()
+        if not self._needed.is_set():
+            self._needed.set()
+
+    def _watch(self, needed: threading.Event) -> None:
+        while needed is self._needed:  # else two were started at once, and the other has won
+            time.sleep(_TICK)
+            needed.clear()
+            if not _open:
+                needed.wait()
+            elif sum(map(_may_be_dropped, _open.copy().values())):
+                gc.collect()
+
+
+_watcher = _Watcher()
