@@ -1,4 +1,4 @@
-"""Run the benchmarks, or those named, and write their tables into docs/benchmarks.md."""
+"""Run the benchmarks, or those named, and write their tables into the docs."""
 
 import importlib
 import os
@@ -23,6 +23,8 @@ SECTIONS = [
     "blocking",
     "transport",
     "hard_batch",
+    "adaptive",
+    "adaptive_http",
     "threads",
     "processes",
     "redis",
@@ -46,7 +48,7 @@ def machine():
 
 def write(section, text):
     print(f"{text}\n", flush=True)
-    page = ROOT / "docs" / "benchmarks.md"
+    page = ROOT / "docs" / f"{'adaptive-' * section.startswith('adaptive')}benchmarks.md"
     block = re.compile(rf"(<!-- {section} -->\n).*?(<!-- end -->)", re.DOTALL)
     filled = block.sub(lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text("utf-8"))
     page.write_text(filled, "utf-8")

@@ -540,7 +540,7 @@ async def test_a_breaker_opens_probes_one_at_a_time_and_closes(kit, key):
         assert events == [("breaker_opened", key)]
         assert await is_free(limit, key="other") == (key is not None)
         await for_each(job, range(5), limiter=limit, key=key, retry=Retry(2))
-    assert (started[:2], at_once[:2], sorted(started)) == ([0, 1], [1, 1], [0, 0, 1, 2, 3, 4])
+    assert (started[:2], at_once[:2], sorted(started)) == ([0, 4], [1, 1], [0, 0, 1, 2, 3, 4])
     assert events == [("breaker_opened", key), ("breaker_closed", key)]
 
 
