@@ -16,11 +16,10 @@ from harness import table
 
 import runpool
 
-SECONDS = 6  # for a fixed limit, which has nothing to learn
-ADAPTIVE_SECONDS = 20
+SECONDS = 15  # for each contender, start-up included
 # Workers, and the mean seconds of work: long enough that neither process is short of CPU.
 SERVERS = [(8, 0.02), (100, 0.1)]
-SWEEP = [0.5, 1, 1.25, 1.5, 2, 4]  # fixed limits, as multiples of the workers
+SWEEP = [0.5, 1, 1.25, 2, 4]  # fixed limits, as multiples of the workers
 JITTER = 0.3  # the standard deviation of the logarithm of the work
 
 
@@ -47,7 +46,7 @@ def server(workers, work):
         yield f"http://127.0.0.1:{int(process.stdout.readline())}/"
 
 
-async def measure(url, concurrency, seconds):
+async def measure(url, concurrency):
     """Replies a second, their mean latency, and the mean number in flight."""
     ended = []
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
@@ -58,20 +57,20 @@ async def measure(url, concurrency, seconds):
                 await response.read()
             ended.append((now := time.perf_counter(), now - began))
 
-        stop = time.perf_counter() + seconds
+        stop = time.perf_counter() + SECONDS
         items = itertools.takewhile(lambda _: time.perf_counter() < stop, itertools.count())
         await runpool.for_each(fetch, items, concurrency=concurrency)
     latencies = [latency for when, latency in ended if when < stop]
-    return len(latencies) / seconds, fmean(latencies), sum(latencies) / seconds
+    return len(latencies) / SECONDS, fmean(latencies), sum(latencies) / SECONDS
 
 
 def rows(workers, work):
     limits = [round(workers * multiple) for multiple in SWEEP]
     with server(workers, work) as url:
-        results = {f"fixed {n}": asyncio.run(measure(url, n, SECONDS)) for n in limits}
+        results = {f"fixed {n}": asyncio.run(measure(url, n)) for n in limits}
         best, unloaded = max(each[0] for each in results.values()), results[f"fixed {limits[0]}"][1]
         adaptive = runpool.Adaptive(max=1000, on=aiohttp.ClientError)
-        results["**`Adaptive`**"] = asyncio.run(measure(url, adaptive, ADAPTIVE_SECONDS))
+        results["**`Adaptive`**"] = asyncio.run(measure(url, adaptive))
     for name, (rate, latency, in_flight) in results.items():
         yield [
             workers,

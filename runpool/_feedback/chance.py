@@ -21,7 +21,7 @@ HIGHEST_BACKGROUND = 0.25  # a server that refuses more than this needs a rest, 
 REFUSALS_KEPT, CALLS_KEPT = 0.83, 0.85
 
 # The rate to tell from the background: so many times as high, plus so much.
-TIMES, PLUS = 1.5, 0.05
+TIMES, PLUS = 1.2, 0.06
 # The evidence that counts as proof. It grows with the logarithm of the calls in flight, because a
 # busy client has more chances of a false alarm in the time that it takes to recover from one.
 PROOF, PROOF_BY_LEVEL = 3.0, 0.7

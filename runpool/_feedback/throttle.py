@@ -36,15 +36,15 @@ SAFE = 0.95  # below this share of the ceiling, refusals are not of our making
 
 # The climb back to the ceiling takes at least this long by each measure, which bounds the cost of
 # the refusals that end the next probe.
-CLIMB_SUCCESSES = 35
+CLIMB_SUCCESSES = 28
 CLIMB_SECONDS, CLIMB_TRIPS = 4.0, 6  # long enough for a burst to run out, and for news to arrive
 CLIMB_PAUSES = 8  # of the length that the server named, since each probe will cost one more
-HURRY = 5  # a first ceiling may be chance or a passing fault, so it is tested this much sooner
+HURRY = 8  # a first ceiling may be chance or a passing fault, so it is tested this much sooner
 # One more climb later, the window is above the ceiling by this times its root. That is a larger
 # share of a small window, so clients that share a server even out.
-PROBE = 0.4
+PROBE = 0.25
 SMALL_PROBE = 0.13  # and by at most this share, which binds below a window of 9
-STEEPEST = 1.01  # growth for each success: any faster, and it is far over before it can be told
+STEEPEST = 1.02  # growth for each success: any faster, and it is far over before it can be told
 RELEASE = 2  # a window this many times the search's limit holds nothing back, and is dropped
 
 # Under a cap, starts may bunch to fill free places, and the count in flight is held tight. Under a
