@@ -29,17 +29,18 @@ MOST_FROM_ONE = 0.6  # of a proof, at a safe pace: one failure there may always 
 
 
 class Chance:
-    __slots__ = ("_evidence", "_latest", "_safe_refusals", "safe_successes")
+    __slots__ = ("_evidence", "_latest", "_safe_refusals", "dropped", "safe_successes")
 
     def __init__(self, safe_successes: float) -> None:
         self.safe_successes = safe_successes  # its owner counts these
         self._safe_refusals = self._evidence = 0.0
+        self.dropped = 0  # and these, since the latest refusal: they are no evidence against
         self._latest = 0  # the number of the latest call to be refused
 
     def rules_out(self, call: int, level: float, safe: bool) -> bool:
         """Take in a refusal, and return whether chance can no longer explain them."""
-        between = max(0, call - self._latest - 1)
-        self._latest = max(self._latest, call)
+        between = max(0, call - self._latest - 1 - self.dropped)
+        self._latest, self.dropped = max(self._latest, call), 0
         if self.safe_successes > MEMORY:
             self._safe_refusals *= MEMORY / self.safe_successes
             self.safe_successes = MEMORY

@@ -18,7 +18,7 @@ from math import ceil, inf, sqrt
 from .chance import Chance
 
 CUT = 0.85  # the share of the ceiling that is left after a cut
-DEEPEST_CUT = 0.5  # for timeouts, which come late and waste the server's work; and the most at once
+TIMEOUT_CUT = 0.5  # timeouts come late, and the server has wasted its work on them
 LONGEST_GAP = 60.0  # seconds between starts, so that a lifted quota is noticed
 
 # A server that names a time is believed without more proof, since each refusal stops everyone. But
@@ -29,6 +29,7 @@ MOST_DOUBTS = 2
 # high. The ceiling is at most this times what the server has in fact accepted since the last cut,
 ABOVE_ACCEPTED = 1.05
 MOVED = 1.5  # unless the window has grown this much since, which makes that average old news.
+LEAST_KEPT = 0.3  # of the window: the average is also low if there was simply little work
 # A named pause is left out of that average, but for this many seconds: a short one is the time that
 # a bucket takes to refill, and what it then accepts was earned meanwhile.
 REFILL = 2.0
@@ -92,7 +93,7 @@ class Throttle:
         self._safe_below = self._climb = 0.0
         self.next_start = self._cut_at = self._back_at = -inf
         self._cut_call = 0  # the last call to start before the latest cut
-        self._accepted = self._since_cut = 0  # of the calls since: those not refused, and successes
+        self._accepted = self._since_cut = 0  # of the calls since: those not lost, and successes
         # A cap never refuses a call in a crowd no larger than one that it has served.
         self._proven = proven  # the largest such crowd
         self._inflated_call = 0  # calls up to this one may have had a refused call in their crowd
@@ -124,6 +125,12 @@ class Throttle:
             self._proven = crowd
         if self._window < inf:
             self._grow(now, allowed)
+
+    def dropped(self, call: int) -> None:
+        """It may have been refused for all that we know, so it must not count as accepted."""
+        if call > self._cut_call:
+            self._accepted = max(0, self._accepted - 1)
+            self._chance.dropped += 1
 
     def _is_safe(self, allowed: int) -> bool:
         return self._window < self._safe_below or self._window >= allowed
@@ -158,7 +165,7 @@ class Throttle:
                 self._ceiling = crowd - 1
                 self._window = self._bottom = min(self._window, self._ceiling)
             return True
-        self._accepted -= 1
+        self._accepted = max(0, self._accepted - 1)
         if timed_out or not 0 < self._proven < crowd:
             self._capped = self._could_be_cap = False
         level = min(self._window, allowed)
@@ -177,7 +184,7 @@ class Throttle:
         if self._window >= allowed:
             self._climb /= HURRY
         self._find_ceiling(level, crowd, now, trip)
-        left = self._ceiling * (DEEPEST_CUT if timed_out else CUT)
+        left = self._ceiling * (TIMEOUT_CUT if timed_out else CUT)
         self._window = self._bottom = max(left, min(1, trip / LONGEST_GAP))
         self._ceiling = max(self._ceiling, self._bottom)
         self._cut_call, self._cut_at = latest_call, now + max(0, (pause or 0) - REFILL)
@@ -194,7 +201,7 @@ class Throttle:
             self._proven = 0  # the server may have shrunk
             accepted = self._accepted * trip / (now - self._cut_at) if now > self._cut_at else 0
             if level < MOVED * self._ceiling < inf:
-                level = max(level * DEEPEST_CUT, min(level, ABOVE_ACCEPTED * accepted))
+                level = max(level * LEAST_KEPT, min(level, ABOVE_ACCEPTED * accepted))
         self._ceiling, self._safe_below = level, min(accepted, SAFE * level)
 
     def outage_ended(self, now: float, trip: float) -> None:

@@ -92,8 +92,9 @@ class Tuner:
 
         Return whether that is put down to the limit having been too high, rather than to chance.
         """
-        self.dropped(call)
         call, crowd = divmod(call, self._stride)
+        self._failures += 1
+        self._ended(call, None)
         self._throttle = self._throttle or Throttle(self._successes, self._proven)
         ours = self._throttle.refused(
             call,
@@ -112,6 +113,8 @@ class Tuner:
         """The call teaches nothing: it never ran, was cancelled, or failed for another reason."""
         self._failures += 1
         self._ended(call // self._stride, None)
+        if self._throttle:
+            self._throttle.dropped(call // self._stride)
 
     def outage_ended(self, now: float) -> None:
         """Its circuit has closed after one or more probes had failed."""
