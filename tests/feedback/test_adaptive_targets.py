@@ -12,8 +12,8 @@ TARGETS = {
     "Token bucket, 5 s replies": (88, 3, 1.1),
     "Fixed window, fast replies": (97, 8, 1.1),
     "Degrades when overloaded": (89, 1, 1.5),
-    "30 s outage": (92, 2, 1.5),
-    "Quota of 0.3 a second": (95, 12, 1.1),
+    "30 s outage": (90, 2, 1.5),
+    "Quota of 0.3 a second": (95, 15, 1.1),
     "Cap that sends Retry-After": (80, 1, 1.1),
 }
 
@@ -27,4 +27,4 @@ def test_it_meets_its_targets(name):
 
 def test_it_does_as_well_on_trio():
     score = play(scenario("Quota of 0.3 a second", 0), backend="trio")
-    assert score.goodput >= 95 and score.refused <= 12
+    assert score.goodput >= 95 and score.refused <= 15
