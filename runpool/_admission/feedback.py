@@ -37,6 +37,7 @@ class Failure(NamedTuple):
     down: bool  # whether it counts towards opening a circuit
     overloads: list[Feedback]  # those whose `Adaptive` it is a sign of overload to
     pause: float | None  # the time that the server named
+    suspect: bool = False  # whether the item has failed so often that it teaches a tuner nothing
 
 
 class Feedback:
@@ -49,6 +50,7 @@ class Feedback:
         "benched",
         "breaker",
         "circuit",
+        "has_overshot",
         "last_error",
         "limit",
         "paced",
@@ -67,6 +69,7 @@ class Feedback:
         )
         self.adaptive: Adaptive | None = None
         self.tuner: Tuner | None = None
+        self.has_overshot = False  # whether it has ever put failures down to too high a limit
         self.paced = False  # whether the tuner's `next_start` may be still to come
         self.last_error: Exception | None = None  # while the circuit is open
         self._calls: dict[Ticket, int] = {}  # the tuner's number for each ticket that it has let in
@@ -192,12 +195,10 @@ class Feedback:
         alone = key_state.users >= scope.active + scope.pending
         return alone or key == self._key_served or before not in (None, key)
 
-    def overloaded(self, ticket: Ticket, failure: Failure, now: float) -> bool:
-        """Return whether the tuner takes the blame."""
-        if self.tuner is None or (call := self._calls.pop(ticket, None)) is None:
-            return False
-        self.paced = True
-        return self.tuner.refused(call, now, failure.pause, isinstance(failure.error, TimeoutError))
+    def overloaded(self, ticket: Ticket, failure: Failure, now: float) -> None:
+        if self.tuner is not None and (call := self._calls.pop(ticket, None)) is not None:
+            self.paced, timed_out = True, isinstance(failure.error, TimeoutError)
+            self.has_overshot |= self.tuner.refused(call, now, failure.pause, timed_out)
 
 
 def judge(error: Exception, feedbacks: list[Feedback], strikes: int, overloaded: bool) -> Failure:
@@ -221,5 +222,6 @@ def judge(error: Exception, feedbacks: list[Feedback], strikes: int, overloaded:
     )
     if pause is None:
         down = down and (not strikes or any(each.circuit.is_open for each in feedbacks))
-        overloads = overloads if strikes < _STRIKES_OF_A_BAD_ITEM else []
-    return Failure(error, down, overloads, pause)
+    return Failure(
+        error, down, overloads, pause, pause is None and strikes >= _STRIKES_OF_A_BAD_ITEM
+    )

@@ -96,7 +96,7 @@ class Learner:
         return getattr(ticket, "sent", latest) < latest
 
     def failed(self, ticket: Ticket, failure: Failure) -> bool:
-        """`ended` must follow. Return whether an `Adaptive` takes the blame for the failure."""
+        """`ended` must follow. Return whether an `Adaptive`'s search may be to blame."""
         now, in_outage = self._scheduler.clock.now(), self.open_circuit(ticket) is not None
         if failure.down and ticket.key_state is not None:
             self.feedback_of(ticket.key_state).down(ticket, failure, now)
@@ -104,9 +104,11 @@ class Learner:
             for feedback in self.feedbacks(ticket):
                 if feedback.breaker or feedback.circuit.is_open or feedback in failure.overloads:
                     feedback.down(ticket, failure, now)
-        tuned = () if in_outage else failure.overloads  # an outage says nothing about the limit
-        blamed = [each.overloaded(ticket, failure, now) for each in tuned if each.is_about(ticket)]
-        return any(blamed)
+        if not in_outage and not failure.suspect:  # an outage says nothing about the limit
+            for feedback in failure.overloads:
+                if feedback.is_about(ticket):
+                    feedback.overloaded(ticket, failure, now)
+        return any(each.has_overshot for each in failure.overloads)
 
     def ended(self, ticket: Ticket, state: str, now: float) -> list[Feedback]:
         """Return those that are to be heeded, once the ticket has let go of its slot."""

@@ -1,9 +1,11 @@
 """Which of a job's failed attempts count against its `Retry`.
 
-An attempt is used up when the item may be at fault. It is excused when the server is: it rations
-calls, an `Adaptive` sent too many, or it is down. The first two need evidence that the server does
-serve someone, so that one which refuses everyone still ends the job. The third is bounded by the
-breaker's `give_up`.
+An attempt is used up when the item may be at fault, and excused when the server is. Each excuse has
+a bound, so that every job ends:
+
+- The server rations calls. That needs evidence that it serves someone, and lasts an hour.
+- An `Adaptive` has been finding the limit by going past it. That holds a few times for each job.
+- The server is down. That lasts until the breaker gives up.
 """
 
 from __future__ import annotations
@@ -13,14 +15,25 @@ import math
 from .._admission.ticket import RUNNING, Ticket
 from .._values.retry import LONGEST_PAUSE
 
+# A search draws up to one refusal in five as it begins, so three attempts alone would lose items.
+_OVERSHOOTS = 6
+
 
 class Setbacks:
     """Made when a job first fails."""
 
-    __slots__ = ("_failed_at", "_first_refused", "_served", "_successes", "strikes", "used")
+    __slots__ = (
+        "_failed_at",
+        "_first_refused",
+        "_overshoots",
+        "_served",
+        "_successes",
+        "strikes",
+        "used",
+    )
 
     def __init__(self) -> None:
-        self.used = 0  # attempts
+        self.used = self._overshoots = 0  # attempts
         self.strikes = 0  # failures while the server was serving others
         self._failed_at = self._first_refused = math.inf
         self._successes = 0  # of its key or else its limiter, when it last failed
@@ -40,8 +53,9 @@ class Setbacks:
             self._served = oldest is not job and oldest.state == RUNNING and began < self._failed_at
         self._failed_at, self._successes = scheduler.clock.now(), successes
 
-    def count_failure(self) -> None:
-        self.used += 1
+    def count_failure(self, *, overshot: bool) -> None:
+        self._overshoots += overshot
+        self.used += not overshot or self._overshoots > _OVERSHOOTS
 
     def count_refusal(self, pause: float, in_outage: bool) -> None:
         self._first_refused = min(self._first_refused, self._failed_at)

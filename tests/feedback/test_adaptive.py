@@ -71,6 +71,22 @@ async def test_each_key_finds_its_own_limit(clock):
     assert told[0] <= 5 and 20 <= told[1] <= 40
 
 
+@pytest.mark.parametrize(("quota", "latency"), [(0.3, 1), (2, 0.05)])
+async def test_finding_a_quota_that_names_no_time_loses_no_item(clock, quota, latency):
+    async def job(_):
+        nonlocal tokens, filled_at
+        tokens, filled_at = min(tokens + (now() - filled_at) * quota, 3), now()
+        if tokens < 1:
+            await anyio.sleep(0.01)
+            raise OSError
+        tokens -= 1
+        await anyio.sleep(latency)
+
+    tokens, filled_at = 3, 0
+    await for_each(job, range(300), concurrency=Adaptive(on=OSError), retry=Retry(3))
+    assert now() < 1.2 * 300 / quota
+
+
 async def test_other_errors_and_cancellations_teach_it_nothing(clock):
     limit = Limiter(Adaptive())
     first = limit.concurrency
