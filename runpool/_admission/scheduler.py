@@ -497,6 +497,8 @@ class Scheduler:
         self._bench(ticket, feedback)
         if ticket.key_state is not None:
             self.order.reopen(ticket.key_state)
+        if ticket.submitter.audience is not None:  # no rate holds it back now
+            ticket.submitter.audience.touch()
         ticket.submitter.on_changed(ticket)
 
     def _stop_backing_off(self, ticket: Ticket) -> None:
