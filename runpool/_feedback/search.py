@@ -116,8 +116,11 @@ class Search:
         level, doubling = self._level, self._step == 1
         self._highest = max(self._highest, level)
         self._rounds_to_check -= 1
-        worried = load > (QUEUED + CAUTION * error if doubling else SWAMPED)
-        worried = worried or level < SHRUNK * self._highest
+        # If a pace or a lack of work holds calls back, every round is another chance to take noise
+        # for a queue, and a limit that is too high does no harm. So that takes a plain one.
+        in_use = peak > level / 2
+        worried = load > (QUEUED + CAUTION * error if doubling and in_use else SWAMPED)
+        worried = worried or (in_use and level < SHRUNK * self._highest)
         if worried or (self._rounds_to_check <= 0 and peak >= self.limit):
             self._check = Check(level, run_time, level / run_time, drained=False)
             return min(level, peak) * (DEEP_CHECK if worried and not doubling else 0.5)
@@ -125,7 +128,7 @@ class Search:
         if load >= CALM and not doubling:
             self._step = SMALLEST_STEP
             return level * CALM / load + headroom
-        if peak <= level / 2:  # nothing is known about a limit that is not being used
+        if not in_use:  # nothing is known about a limit that is not being used
             return level
         step, self._step = self._step, min(1, 2 * self._step)
         return level + max(level * step, headroom)

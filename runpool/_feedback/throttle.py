@@ -68,6 +68,7 @@ class Throttle:
     __slots__ = (
         "_accepted",
         "_back_at",
+        "_before_cut",
         "_bottom",
         "_capped",
         "_ceiling",
@@ -90,6 +91,7 @@ class Throttle:
     def __init__(self, successes: int, proven: int) -> None:
         self._chance = Chance(successes)
         self._window = self._ceiling = self._bottom = inf
+        self._before_cut = 0.0  # the window, or the ceiling if it was probing above that
         self._safe_below = self._climb = 0.0
         self.next_start = self._cut_at = self._back_at = -inf
         self._cut_call = 0  # the last call to start before the latest cut
@@ -183,6 +185,7 @@ class Throttle:
         self._climb = max(CLIMB_SECONDS, CLIMB_TRIPS * trip, CLIMB_PAUSES * (pause or 0))
         if self._window >= allowed:
             self._climb /= HURRY
+        self._before_cut = min(level, self._ceiling)
         self._find_ceiling(level, crowd, now, trip)
         left = self._ceiling * (TIMEOUT_CUT if timed_out else CUT)
         self._window = self._bottom = max(left, min(1, trip / LONGEST_GAP))
@@ -205,6 +208,9 @@ class Throttle:
         self._ceiling, self._safe_below = level, min(accepted, SAFE * level)
 
     def outage_ended(self, now: float, trip: float) -> None:
+        if not self._since_cut and self._before_cut > self._window:  # the outage caused that cut
+            self._window = self._bottom = self._before_cut
+            self._ceiling = max(self._ceiling, self._window)
         period = now - self._back_at
         if abs(self._served - self._served_before) < SAME_COUNT * self._served and 0 < period < inf:
             self._ceiling = min(self._ceiling, EARLY * self._served / period * trip)

@@ -133,6 +133,13 @@ def test_jobs_that_only_yield_do_not_hold_the_limit_down(each):
     assert caller.lately() > 150
 
 
+def test_a_lucky_start_does_not_cut_a_limit_that_is_not_used():
+    caller = Caller()
+    caller.run(boundless, 200, most=12)
+    caller.run(lambda caller: 1.35, 1000, most=12)
+    assert min(caller.limits[200:]) >= 12
+
+
 def test_a_limit_that_is_not_used_does_not_grow():
     caller = Caller()
     caller.run(boundless, 3000, most=10)
@@ -187,6 +194,15 @@ def test_it_keeps_to_a_quota(rate, took):
     caller.run(server, 3000)
     caller.refused = 0
     assert caller.run(server, 3000) > 0.93 * rate and caller.refused < 0.05 * 3000
+
+
+def test_an_outage_leaves_the_pace_as_it_was():
+    caller, server = Caller(), bucket(40, 0.3)
+    caller.run(server, 3000)
+    caller.run(lambda caller: None, 25)
+    caller.now += 20
+    caller.tuner.outage_ended(caller.now)
+    assert caller.run(server, 80) > 0.89 * 40
 
 
 def test_a_lifted_quota_is_noticed_and_pacing_ends():
