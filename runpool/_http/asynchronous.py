@@ -54,7 +54,7 @@ class AsyncLimited(Rules):
         torn: BaseException | None = None  # why its body could not be read
         while True:
             try:
-                await self._callers.begin(job, passed_on=True)
+                await self._callers.begin(job, passed_on=True, yields=False)
             except Rejected:
                 if last is None:
                     raise

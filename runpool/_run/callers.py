@@ -137,13 +137,19 @@ class Callers:
 
     @protected
     async def begin(
-        self, job: Call | None, entered_by: CodeType | None = None, *, passed_on: bool = False
+        self,
+        job: Call | None,
+        entered_by: CodeType | None = None,
+        *,
+        passed_on: bool = False,
+        yields: bool = True,
     ) -> None:
         """Wait for the grant and begin. If this raises, the job is over and holds nothing.
 
         For a block, `entered_by` is the code that enters it.
         A bare `async with limit` has no job yet.
         `passed_on` says that some other task may be the one to end the attempt.
+        Without `yields`, a job that need not wait gives no other task a turn: it is about to.
         """
         if job is None:
             job = self.submit(DEFAULT_OPTIONS, True, _BARE_BLOCK)
@@ -151,7 +157,7 @@ class Callers:
         loop = scheduler.loop
         task, timer = loop.task(), None
         try:
-            if job.state == GRANTED:
+            if yields and job.state == GRANTED:
                 await loop.checkpoint()
             while (
                 job.state in PENDING

@@ -51,9 +51,9 @@ class ThreadJob:
         while job.state not in ENDED:
             if self._outer_jobs:
                 with awaited_by(self._outer_jobs):
-                    await callers.begin(job)
+                    await callers.begin(job, yields=False)
             else:
-                await callers.begin(job)
+                await callers.begin(job, yields=False)
             self._ending: asyncio.Future[tuple[BaseException | None, bool, bool]] = asyncio.Future()
             self._begun += 1
             self._errand.bell.ring()
@@ -109,9 +109,11 @@ class ThreadJob:
         return True
 
     def end(self, error: BaseException | None) -> None:
-        """End a block."""
+        """End a block. Subscribers have been told by the time that this returns."""
         self._loop.post(self._ended, error)
-        self._leave()
+        self._leave(
+            wait=error is not None or bool(self.record.submitter.scheduler.reporter.listening)
+        )
         self._errand.result()
 
     def fail(
@@ -134,10 +136,10 @@ class ThreadJob:
             self._errand.cancel()
         self._leave()
 
-    def _leave(self) -> None:
+    def _leave(self, *, wait: bool = True) -> None:
         with suppress(AttributeError, ValueError):  # it had not got that far
             self._threads_jobs.remove(self.record)
-        self._errand.wait()
+        self._errand.wait() if wait else self._errand.leave_to_finish()
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         try:

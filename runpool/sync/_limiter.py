@@ -65,6 +65,14 @@ class BaseLimiter(Generic[Inner]):
                     self._inners[process] = inner
         return self._inners[process]
 
+    @property
+    def _caught_up(self) -> Inner:
+        """The inner limiter, once it counts every block that has been left."""
+        inner = self._inner
+        if not inner._scheduler.reporter.listening:  # else each was waited for: see `ThreadJob.end`
+            this_process().catch_up()
+        return inner
+
     def _on_loop(self, method: Callable[..., R], *args: object) -> R:
         return this_process().loop.call(functools.partial(method, *args))
 
@@ -203,12 +211,12 @@ class BaseLimiter(Generic[Inner]):
     @property
     def active_count(self) -> int:
         """How many jobs hold a slot, in this process."""
-        return self._inner.active_count
+        return self._caught_up.active_count
 
     @property
     def pending_count(self) -> int:
         """How many jobs wait for a slot, in this process, those backing off included."""
-        return self._inner.pending_count
+        return self._caught_up.pending_count
 
     def clear_queue(self) -> int:
         """Make each waiter in this process, a waiting map too, raise `JobCancelled`.
@@ -335,7 +343,7 @@ class Limiter(BaseLimiter[api.Limiter]):
         return api.Limiter(**self._settings)
 
     def __repr__(self) -> str:
-        return f"<sync.{repr(self._inner)[1:]}"
+        return f"<sync.{repr(self._caught_up)[1:]}"
 
     def _set(self, name: str, value: object) -> None:
         def change(inner: api.Limiter) -> None:
@@ -347,7 +355,7 @@ class Limiter(BaseLimiter[api.Limiter]):
     @property
     def concurrency(self) -> float:
         """The cap. Raising it starts waiters at once; lowering it lets running jobs finish."""
-        return self._inner.concurrency
+        return self._caught_up.concurrency
 
     @concurrency.setter
     def concurrency(self, value: float | Adaptive) -> None:
@@ -394,4 +402,4 @@ class Limiter(BaseLimiter[api.Limiter]):
 
     def statistics(self) -> Statistics:
         """A frozen snapshot of its counts and state."""
-        return self._inner.statistics()
+        return self._caught_up.statistics()

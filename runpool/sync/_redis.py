@@ -49,7 +49,7 @@ class RedisLimiter(BaseLimiter["redis.RedisLimiter"]):
         return self._connection.join(parents)
 
     def __repr__(self) -> str:
-        return f"<sync.{repr(self._inner)[1:]}"
+        return f"<sync.{repr(self._caught_up)[1:]}"
 
     @classmethod
     def connect(

@@ -412,3 +412,16 @@ go.set()
 limit.run(int, weight=2)
 """)
     assert json.loads(printed) == [2, 2, [1, 2], 2]
+
+
+@pytest.mark.parametrize("subscribed", [False, True])
+def test_a_block_that_has_been_left_is_counted_at_once(subscribed):
+    limit, events = sync.Limiter(1), []
+    if subscribed:
+        limit.subscribe(events.append)
+    reads = [lambda: limit.active_count, lambda: limit.statistics().active]
+    for n in range(300):
+        with limit.slot(wait=False):
+            pass
+        assert [each.kind for each in events[-1:]] == ["idle"] * subscribed
+        assert n % 3 == 2 or reads[n % 3]() == 0
