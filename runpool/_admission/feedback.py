@@ -141,10 +141,17 @@ class Feedback:
 
     # Lessons
 
-    def let_in(self, ticket: Ticket, now: float, in_flight: int) -> None:
+    def let_in(self, ticket: Ticket, now: float) -> None:
         if self.circuit.is_open:
             self.circuit.started(ticket, now)
         if self.tuner is not None:
+            if isinstance(scope := self.scope, KeyState):
+                in_flight = len(scope.holders)
+            else:
+                in_flight = scope.used
+                self.tuner.weigh(
+                    scope.size(ticket) if isinstance(scope, Submitter) else ticket.weight
+                )
             self._calls[ticket] = self.tuner.started(now, in_flight)
             self.paced = self.tuner.next_start > now
 

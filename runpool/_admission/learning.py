@@ -71,14 +71,13 @@ class Learner:
         """The ticket has just been granted, or has begun asking."""
         ticket.sent = next(self._sent)
         for feedback in self.feedbacks(ticket):
-            scope = feedback.scope
-            in_flight = len(scope.holders) if isinstance(scope, KeyState) else scope.used
-            feedback.let_in(ticket, now, in_flight)
-            if (opens := feedback.opens_at()) > now:
-                if isinstance(scope, Submitter):
-                    self._scheduler.controls.update_halted(scope, now)
+            feedback.let_in(ticket, now)
+            if feedback.opens_at() > now:
+                if isinstance(feedback.scope, Submitter):
+                    self._scheduler.controls.update_halted(feedback.scope, now)
                 # With a probe under way, any others that had hoped to be it may have to go.
-                self._look_by(now if opens == math.inf else feedback.next_look(now), feedback)
+                probing = feedback.circuit.probe is not None
+                self._look_by(now if probing else feedback.next_look(now), feedback)
 
     def take_back(self, ticket: Ticket, now: float) -> None:
         """Undo `let_in`, for a ticket that has not begun."""

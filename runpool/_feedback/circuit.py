@@ -14,6 +14,7 @@ GAP_SHARE = 0.1
 # If no probe has been tried for this long, the server may have been back for as long. Whoever
 # comes next is given the whole of `give_up` again, rather than refused on old news.
 STALE = 60.0
+PATIENCE = 60.0  # a probe that takes longer counts as failed, or one that hangs would be the last
 # A server that names a time refuses all that is in flight, even when it is healthy. So that counts
 # once, and only being refused again after the wait counts again. Three in a row open the circuit.
 _NAMED_TIMES_TO_OPEN = 3
@@ -26,6 +27,7 @@ class Circuit:
         "_give_up",
         "_named_times",
         "_opened_at",
+        "_probe_due",
         "_to_open",
         "failed_at",
         "gives_up_at",
@@ -37,7 +39,7 @@ class Circuit:
 
     def __init__(self, failures: int, give_up: float) -> None:
         self._to_open, self._give_up = failures, give_up
-        self._opened_at = self._before_probe = -math.inf
+        self._opened_at = self._before_probe = self._probe_due = -math.inf
         self.succeeded()
 
     def succeeded(self) -> None:
@@ -50,7 +52,7 @@ class Circuit:
     @property
     def allows_at(self) -> float:
         """When the next call may start."""
-        return self.next_probe if self.probe is None else math.inf
+        return self.next_probe if self.probe is None else max(self.next_probe, self._probe_due)
 
     def freshen(self, now: float) -> None:
         """A new call has come."""
@@ -62,6 +64,8 @@ class Circuit:
         """If it is open, `call` is the probe until `ended` or `undo`."""
         if self.is_open:
             gap = min(max((now - self._opened_at) * GAP_SHARE, FIRST_GAP), LONGEST_GAP)
+            self.probes_failed += self.probe is not None
+            self._probe_due = now + PATIENCE
             self.probe, self._before_probe, self.next_probe = call, self.next_probe, now + gap
 
     def undo(self, call: object) -> None:
@@ -73,8 +77,8 @@ class Circuit:
         """`call` ran, and did not succeed."""
         if call is self.probe:
             self.probe = None
-            if now >= self.gives_up_at:  # or slow probes would leave no moment at which to refuse
-                self.next_probe = max(self.next_probe, now + FIRST_GAP)
+        if now >= self.gives_up_at:  # or slow probes would leave no moment at which to refuse
+            self.next_probe = max(self.next_probe, now + FIRST_GAP)
 
     def failed(self, call: object, began: float, now: float, pause: float | None = None) -> None:
         """`call` found the server down. `pause` is the time that it named, if it named one."""

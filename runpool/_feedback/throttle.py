@@ -104,11 +104,14 @@ class Throttle:
         self._doubts = 0  # named times that look random, less proofs of overshoot since
         self._served, self._served_before = successes, 0  # since the last outage, and before it
 
-    def limit(self, allowed: int) -> int:
+    def limit(self, allowed: int, weight: float) -> int:
+        """`weight` is the slots that a heavy call takes. A quota's window is in calls."""
         window = self._window
         if window >= allowed:
             return allowed
-        return min(allowed, ceil(window if self._capped else max(2, window + ROOM * sqrt(window))))
+        if not self._capped:
+            window = weight * max(2, window + ROOM * sqrt(window))
+        return min(allowed, ceil(window))
 
     def started(self, now: float, trip: float) -> None:
         self._accepted += 1

@@ -21,6 +21,7 @@ from .throttle import Throttle
 TRIP_CALLS, TRIPS = 100, 4
 OUTLIER = 20  # no call counts as more than this many times the mean,
 SHORTEST_TRIP = 0.001  # and none as less than this, so that instant calls can be paced too.
+WEIGHT_CALLS = 10  # a heavy call is remembered for about this many
 FIRST_TRIP = 1.0  # a guess, until a call has succeeded
 
 
@@ -42,6 +43,7 @@ class Tuner:
         "_successes",
         "_throttle",
         "_trip",
+        "_weight",
         "limit",
         "next_start",
     )
@@ -54,9 +56,13 @@ class Tuner:
         self._calls = self._successes = self._failures = 0
         self._proven = 0  # the most in flight at the start of a call that succeeded
         self._stuck = 0  # calls that had outlasted the last round when it ended
-        self._trip = FIRST_TRIP
+        self._trip, self._weight = FIRST_TRIP, 1.0
         self.limit = search.limit
         self.next_start = -math.inf
+
+    def weigh(self, slots: int) -> None:
+        """A call takes this much of the limit. A run of calls alike need not each be weighed."""
+        self._weight = max(slots, self._weight + (slots - self._weight) / WEIGHT_CALLS)
 
     def started(self, now: float, in_flight: int) -> int:
         """Return the call's number. `in_flight` includes it."""
@@ -137,6 +143,7 @@ class Tuner:
     def _publish(self) -> None:
         limit = self._search.limit
         if self._throttle:
-            limit, self.next_start = self._throttle.limit(limit), self._throttle.next_start
+            limit = self._throttle.limit(limit, self._weight)
+            self.next_start = self._throttle.next_start
         # Calls that may never end must not fill every place, or nothing more would be learnt.
         self.limit = min(max(limit, self._low, self._stuck + 1), self._stride - 1)

@@ -12,6 +12,7 @@ from runpool import (
     Queue,
     Rate,
     Retry,
+    RetryAfter,
     for_each,
     map_settled,
     stream_concurrent,
@@ -125,3 +126,19 @@ async def test_a_streams_buffer_goes_by_max(clock):
 async def test_the_progress_bar_shows_the_limit(clock, capsys):
     await for_each(Probe(), range(9), concurrency=Adaptive(3, 3), progress=True)
     assert "limit=3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("weights", [[3], [1, 2, 9]])
+async def test_heavy_jobs_are_paced_to_a_quota_too(clock, weights):
+    async def call(item):
+        nonlocal empty_at, refused
+        if (after := max(empty_at, now() - 1) + 0.1) > now():  # ten a second, saved up for one
+            refused += 1
+            raise RetryAfter(0)
+        empty_at = after
+        await anyio.sleep(0.3)
+
+    empty_at, refused = -1, 0
+    options = {"weight": lambda item: weights[item % len(weights)], "retry": Retry(3, jitter=False)}
+    await for_each(call, range(1500), limiter=Limiter(Adaptive()), **options)
+    assert now() < 150 / 0.85 and refused < 75

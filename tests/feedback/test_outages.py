@@ -368,3 +368,16 @@ def test_one_keys_trouble_does_not_lower_the_limit_of_the_whole_map(error):
         return max(ends)
 
     assert run("asyncio", time_taken, True) < 1.1 * run("asyncio", time_taken, False)
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_a_probe_that_hangs_does_not_hide_the_servers_return(clock, way):
+    async def job(item):
+        if 1 < now() < 30:  # only a probe goes then
+            hung.append(item)
+            await anyio.sleep(1000)
+        return await server(item)
+
+    server, hung = Server(0, 30), []
+    results = await map_concurrent(job, range(200), retry=Retry(3), **WAYS[way]())
+    assert results == list(range(200)) and server.served[-1:] == hung
