@@ -77,7 +77,9 @@ def _damaged(path: Path) -> ValueError:
 def _connect(path: Path, wait: float = 5, mode: str = "rw") -> sqlite3.Connection:
     """Its owner sees to it that one thread at a time uses it."""
     uri = f"{path.as_uri()}?mode={mode}"
-    return sqlite3.connect(uri, wait, isolation_level=None, check_same_thread=False, uri=True)
+    return sqlite3.connect(
+        uri, timeout=wait, isolation_level=None, check_same_thread=False, uri=True
+    )
 
 
 def _make_empty(path: Path) -> None:
