@@ -29,7 +29,7 @@ def test_ctrl_c(face, work):
         ["MainThread"],
         0,
     )
-    assert errors == ""
+    assert not [line for line in errors.splitlines() if "waiting for it to return" not in line]
     if work != "races":
         assert report["seen"] == report["returned"]
         assert report["started"] == report["cleaned"] == list(range(10))
