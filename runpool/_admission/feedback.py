@@ -37,12 +37,13 @@ class Failure(NamedTuple):
     down: bool  # whether it counts towards opening a circuit
     overloads: list[Feedback]  # those whose `Adaptive` it is a sign of overload to
     pause: float | None  # the time that the server named
-    suspect: bool = False  # whether the item has failed so often that it teaches a tuner nothing
+    suspect: bool = False  # whether the item has failed so often that it may well be a bad one
 
 
 class Feedback:
     __slots__ = (
         "_calls",
+        "_has_overshot",
         "_key_failed",
         "_key_served",
         "adaptive",
@@ -50,7 +51,6 @@ class Feedback:
         "benched",
         "breaker",
         "circuit",
-        "has_overshot",
         "last_error",
         "limit",
         "paced",
@@ -69,7 +69,7 @@ class Feedback:
         )
         self.adaptive: Adaptive | None = None
         self.tuner: Tuner | None = None
-        self.has_overshot = False  # whether it has ever put failures down to too high a limit
+        self._has_overshot = False  # whether it has ever put failures down to too high a limit
         self.paced = False  # whether the tuner's `next_start` may be still to come
         self.last_error: Exception | None = None  # while the circuit is open
         self._calls: dict[Ticket, int] = {}  # the tuner's number for each ticket that it has let in
@@ -166,6 +166,10 @@ class Feedback:
             self.last_error = None
         if (tuner := self.tuner) is not None:
             self._key_served = hash(ticket.key)
+            if ticket.attempt == 1:
+                tuner.bad_items.first_served()
+            else:
+                tuner.retry_served(ticket.attempt)
             if ends_outage:
                 tuner.outage_ended(now)
             if (call := self._calls.pop(ticket, None)) is not None:
@@ -179,6 +183,7 @@ class Feedback:
             return False
         if (call := self._calls.get(ticket)) is not None:
             tuner.succeeded(call, ticket.started, now)  # type: ignore[arg-type]
+        tuner.bad_items.first_served()
         self._calls[ticket] = tuner.started(now, in_flight)
         self.paced = tuner.next_start > now
         return self.paced or tuner.limit != self.limit
@@ -202,10 +207,18 @@ class Feedback:
         alone = key_state.users >= scope.active + scope.pending
         return alone or key == self._key_served or before not in (None, key)
 
-    def overloaded(self, ticket: Ticket, failure: Failure, now: float) -> None:
-        if self.tuner is not None and (call := self._calls.pop(ticket, None)) is not None:
+    def overloaded(self, ticket: Ticket, failure: Failure, now: float) -> bool:
+        """Return whether its search may be to blame."""
+        if (tuner := self.tuner) is None or not self.is_about(ticket):
+            return self._has_overshot
+        blamed = failure.pause is None and tuner.blames_item(now, is_retry=ticket.attempt > 1)
+        is_bad = blamed or (failure.suspect and tuner.bad_items.firsts_do_better)
+        if (call := self._calls.pop(ticket, None)) is not None and is_bad:
+            tuner.dropped(call, bad_item=True)
+        elif call is not None:
             self.paced, timed_out = True, isinstance(failure.error, TimeoutError)
-            self.has_overshot |= self.tuner.refused(call, now, failure.pause, timed_out)
+            self._has_overshot |= tuner.refused(call, now, failure.pause, timed_out)
+        return self._has_overshot and (tuner.bad_items.some_pass or not blamed)
 
 
 def judge(error: Exception, feedbacks: list[Feedback], strikes: int, overloaded: bool) -> Failure:

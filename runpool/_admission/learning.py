@@ -103,11 +103,9 @@ class Learner:
             for feedback in self.feedbacks(ticket):
                 if feedback.breaker or feedback.circuit.is_open or feedback in failure.overloads:
                     feedback.down(ticket, failure, now)
-        if not in_outage and not failure.suspect:  # an outage says nothing about the limit
-            for feedback in failure.overloads:
-                if feedback.is_about(ticket):
-                    feedback.overloaded(ticket, failure, now)
-        return any(each.has_overshot for each in failure.overloads)
+        if in_outage:  # that says nothing about the limit
+            return False
+        return True in [each.overloaded(ticket, failure, now) for each in failure.overloads]
 
     def ended(self, ticket: Ticket, state: str, now: float) -> list[Feedback]:
         """Return those that are to be heeded, once the ticket has let go of its slot."""
@@ -118,8 +116,12 @@ class Learner:
             if (key_state := ticket.key_state) is not None:
                 key_state.latest_served = max(key_state.latest_served, sent)
             ends_outage = any(each.circuit.probes_failed for each in feedbacks)
+            # A server that drains before a restart finishes its calls, and takes no more. But under
+            # an `Adaptive` the circuit also opens on overshoot, which any success relieves.
+            searching = any(each.tuner for each in feedbacks)
             for feedback in feedbacks:
-                feedback.succeeded(ticket, now, ends_outage)
+                if searching or not feedback.circuit.is_old_news(ticket, ticket.started):
+                    feedback.succeeded(ticket, now, ends_outage)
         else:
             for feedback in feedbacks:
                 feedback.let_go(ticket)
@@ -129,6 +131,8 @@ class Learner:
     # A map's short cut, for jobs without keys: see `Scheduler.may_reuse`
 
     def may_reuse(self, ticket: Ticket) -> bool:
+        if ticket.attempt > 1:
+            return False
         for feedback in (ticket.submitter.feedback, self._total.feedback):
             if feedback is not None and (feedback.circuit.is_open or feedback.paced):
                 return False

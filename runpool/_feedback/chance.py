@@ -15,7 +15,7 @@ from math import log
 # Until it has been measured, the background is taken to be as if these had been seen.
 PRIOR_REFUSALS, PRIOR_CALLS = 0.5, 20
 MEMORY = 2000  # calls
-HIGHEST_BACKGROUND = 0.25  # a server that refuses more than this needs a rest, whatever the cause
+HIGHEST_BACKGROUND = 0.5  # a server that refuses more than this needs a rest, whatever the cause
 # Overshoot can pass for background, so each proof of overshoot fades what has been learnt, and the
 # refusals a little more than the calls.
 REFUSALS_KEPT, CALLS_KEPT = 0.83, 0.85
@@ -59,6 +59,11 @@ class Chance:
             return False
         self._evidence = 0
         return True
+
+    def learn(self, served: int, refused: int) -> None:
+        """These calls have turned out to be at a safe pace."""
+        self.safe_successes += served
+        self._safe_refusals += refused
 
     def fade(self) -> None:
         """The limit has been cut, so the evidence is spent."""

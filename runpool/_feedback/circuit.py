@@ -1,7 +1,7 @@
 """When a server counts as down, and when to try it again. `Breaker` and `Adaptive` both use this.
 
 A circuit is *closed* while calls may flow. A run of failures *opens* it, and then only one call at
-a time is let through, as a *probe*. Any success closes it again.
+a time is let through, as a *probe*. A success closes it again.
 """
 
 from __future__ import annotations
@@ -53,6 +53,12 @@ class Circuit:
     def allows_at(self) -> float:
         """When the next call may start."""
         return self.next_probe if self.probe is None else max(self.next_probe, self._probe_due)
+
+    def is_old_news(self, call: object, began: float | None) -> bool:
+        """Whether it is open, and `call` was sent before that."""
+        return (
+            self.is_open and call is not self.probe and (began is None or began <= self._opened_at)
+        )
 
     def freshen(self, now: float) -> None:
         """A new call has come."""

@@ -8,7 +8,8 @@ second (a *quota*).
 When refusals are more than chance (see `chance.py`), the window at that moment becomes the
 *ceiling*, and the window is *cut* to a little below it. It climbs back, lingers at the ceiling and
 then probes above it, ever faster, as TCP's CUBIC does. A server that accepts nothing at all is a
-matter for the circuit: there is no second cut until a call made after the first has succeeded.
+matter for the circuit: there is no second cut until a call made after the first has succeeded. Cuts
+that turn out to have been needless are undone: see `innocence.py`.
 """
 
 from __future__ import annotations
@@ -16,10 +17,13 @@ from __future__ import annotations
 from math import ceil, inf, sqrt
 
 from .chance import Chance
+from .innocence import Descent
 
 CUT = 0.85  # the share of the ceiling that is left after a cut
 TIMEOUT_CUT = 0.5  # timeouts come late, and the server has wasted its work on them
 LONGEST_GAP = 60.0  # seconds between starts, so that a lifted quota is noticed
+# One served retry vouches for a fall to this share at most: it may have failed by chance.
+TRUST_STEP = 0.4
 
 # A server that names a time is believed without more proof, since each refusal stops everyone. But
 # if it has done so this often below the ceiling, well after a cut, it may be doing so at random.
@@ -77,6 +81,7 @@ class Throttle:
         "_could_be_cap",
         "_cut_at",
         "_cut_call",
+        "_descent",
         "_doubts",
         "_inflated_call",
         "_proven",
@@ -84,6 +89,7 @@ class Throttle:
         "_served",
         "_served_before",
         "_since_cut",
+        "_trusted",
         "_window",
         "next_start",
     )
@@ -91,6 +97,8 @@ class Throttle:
     def __init__(self, successes: int, proven: int) -> None:
         self._chance = Chance(successes)
         self._window = self._ceiling = self._bottom = inf
+        self._descent = Descent()
+        self._trusted = inf  # the ceiling, but for cuts that may have been for bad items
         self._before_cut = 0.0  # the window, or the ceiling if it was probing above that
         self._safe_below = self._climb = 0.0
         self.next_start = self._cut_at = self._back_at = -inf
@@ -125,6 +133,7 @@ class Throttle:
         if call <= self._cut_call:
             return
         self._since_cut += 1
+        self._descent.add(served=True)
         self._chance.safe_successes += self._is_safe(allowed)
         if crowd > self._proven and call > self._inflated_call:
             self._proven = crowd
@@ -171,6 +180,7 @@ class Throttle:
                 self._window = self._bottom = min(self._window, self._ceiling)
             return True
         self._accepted = max(0, self._accepted - 1)
+        self._descent.add(served=False)
         if timed_out or not 0 < self._proven < crowd:
             self._capped = self._could_be_cap = False
         level = min(self._window, allowed)
@@ -185,10 +195,18 @@ class Throttle:
         if silent:  # wait for the calls in flight, which will tell overshoot from an outage
             self.next_start = max(self.next_start, now + trip)
             return crowd > 1  # a call that keeps failing all alone may be a bad item
+        climbed = level >= self._ceiling or self._window >= allowed
+        if pause is not None or (climbed and self._descent.has_helped) or not self._cut_call:
+            self._descent = Descent()
+        elif (descent := self._descent).is_futile(level, self._served_lately(now, trip)):
+            self._chance.learn(descent.served, descent.refused)
+            self._go_back_to(descent.best_window, now)
+            return False
         self._climb = max(CLIMB_SECONDS, CLIMB_TRIPS * trip, CLIMB_PAUSES * (pause or 0))
         if self._window >= allowed:
             self._climb /= HURRY
         self._before_cut = min(level, self._ceiling)
+        self._trusted = min(self._trusted, allowed)
         self._find_ceiling(level, crowd, now, trip)
         left = self._ceiling * (TIMEOUT_CUT if timed_out else CUT)
         self._window = self._bottom = max(left, min(1, trip / LONGEST_GAP))
@@ -197,7 +215,28 @@ class Throttle:
         self._accepted = self._since_cut = 0
         self._chance.fade()
         self.next_start = now + trip / self._window
+        if pause is not None:
+            self._trusted = self._ceiling
         return True
+
+    def _served_lately(self, now: float, trip: float) -> float:
+        """As a window. One success is left out, since a quota may have had that saved up."""
+        return (self._since_cut - 1) * trip / (now - self._cut_at) if now > self._cut_at else 0
+
+    def trust(self) -> None:
+        """A retry has been served, so the cuts so far may well have been for real overload."""
+        self._trusted = max(self._ceiling, self._trusted * TRUST_STEP)
+
+    def undo_cuts(self, now: float, up_to: float = inf) -> None:
+        """Those that are not trusted were for bad items."""
+        if (level := min(self._trusted, up_to)) > self._ceiling:
+            self._go_back_to(level, now)
+
+    def _go_back_to(self, level: float, now: float) -> None:
+        self._window = self._ceiling = self._bottom = level
+        self._safe_below, self._descent = SAFE * level, Descent()
+        self._accepted = self._since_cut = 0
+        self._cut_at = self.next_start = now
 
     def _find_ceiling(self, level: float, crowd: int, now: float, trip: float) -> None:
         self._capped, self._could_be_cap = self._could_be_cap, True
@@ -221,4 +260,5 @@ class Throttle:
             self._climb = period
         self._served, self._served_before, self._back_at = 0, self._served, now
         # The outage was no time spent climbing, nor a measure of what the server accepts.
+        self._descent = Descent()
         self._accepted, self._cut_at = 0, now

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 
+from .innocence import BadItems
 from .round import Round
 from .search import FEWEST_CALLS, Search
 from .throttle import Throttle
@@ -21,6 +22,8 @@ from .throttle import Throttle
 TRIP_CALLS, TRIPS = 100, 4
 OUTLIER = 20  # no call counts as more than this many times the mean,
 SHORTEST_TRIP = 0.001  # and none as less than this, so that instant calls can be paced too.
+# While no retry is served, a run of bad items looks like a slow quota, and draws cut after cut.
+DOUBTFUL_GAP = 2.0  # so these are the most seconds between starts, until it is known which it is
 WEIGHT_CALLS = 10  # a heavy call is remembered for about this many
 FIRST_TRIP = 1.0  # a guess, until a call has succeeded
 
@@ -44,6 +47,7 @@ class Tuner:
         "_throttle",
         "_trip",
         "_weight",
+        "bad_items",
         "limit",
         "next_start",
     )
@@ -57,6 +61,7 @@ class Tuner:
         self._proven = 0  # the most in flight at the start of a call that succeeded
         self._stuck = 0  # calls that had outlasted the last round when it ended
         self._trip, self._weight = FIRST_TRIP, 1.0
+        self.bad_items = BadItems()  # its owner counts the first attempts that succeed
         self.limit = search.limit
         self.next_start = -math.inf
 
@@ -115,12 +120,26 @@ class Tuner:
         self._publish()
         return ours
 
-    def dropped(self, call: int) -> None:
+    def dropped(self, call: int, *, bad_item: bool = False) -> None:
         """The call teaches nothing: it never ran, was cancelled, or failed for another reason."""
         self._failures += 1
         self._ended(call // self._stride, None)
-        if self._throttle:
+        if self._throttle and not bad_item:  # that was not refused, and its share of the pace stays
             self._throttle.dropped(call // self._stride)
+
+    def retry_served(self, attempt: int) -> None:
+        """A call that had failed has now succeeded, so it was not the item that was at fault."""
+        self.bad_items.retry_served(attempt)
+        if self._throttle:
+            self._throttle.trust()
+
+    def blames_item(self, now: float, *, is_retry: bool) -> bool:
+        """A call has failed, and no time was named. If this says so, it is to be `dropped`."""
+        blamed = self.bad_items.failed(is_retry=is_retry)
+        if self._throttle and self.bad_items.retries_keep_failing:
+            self._throttle.undo_cuts(now, math.inf if blamed else self._trip / DOUBTFUL_GAP)
+            self._publish()
+        return blamed
 
     def outage_ended(self, now: float) -> None:
         """Its circuit has closed after one or more probes had failed."""

@@ -1,5 +1,7 @@
 """How an `Adaptive` fits in with the rest. What it finds is for the tuner's own tests."""
 
+import random
+
 import anyio
 import pytest
 from helpers import Counted, Probe, background, idle
@@ -84,7 +86,9 @@ async def test_finding_a_quota_that_names_no_time_loses_no_item(clock, quota, la
         await anyio.sleep(latency)
 
     tokens, filled_at = 3, 0
-    await for_each(job, range(300), concurrency=Adaptive(on=OSError), retry=Retry(3))
+    jitter = random.Random(0)
+    retry = Retry(3, backoff=lambda n, _: 0.1 * 2 ** (n - 1) * jitter.uniform(0.5, 1))
+    await for_each(job, range(300), concurrency=Adaptive(on=OSError), retry=retry)
     assert now() < 1.2 * 300 / quota
 
 

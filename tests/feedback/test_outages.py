@@ -381,3 +381,21 @@ async def test_a_probe_that_hangs_does_not_hide_the_servers_return(clock, way):
     server, hung = Server(0, 30), []
     results = await map_concurrent(job, range(200), retry=Retry(3), **WAYS[way]())
     assert results == list(range(200)) and server.served[-1:] == hung
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("seconds", [0.5, 10])
+async def test_a_server_that_finishes_its_calls_before_a_restart(clock, way, seconds):
+    async def job(item):
+        if 5 * seconds < now() < 5 * seconds + 60:
+            await anyio.sleep(0.005)
+            raise DOWN
+        await anyio.sleep(seconds * (0.5 + item % 17 / 17))
+
+    await for_each(job, range(1000), retry=Retry(3), **WAYS[way]())
+
+
+async def test_a_breaker_can_count_refusals(clock):
+    server, limit = Server(1, 100, RetryAfter(1)), Limiter(32, breaker=Breaker((DOWN, RetryAfter)))
+    await for_each(server, range(1000), limiter=limit, retry=Retry(3))
+    assert len(server.dead_calls) < 200
