@@ -9,7 +9,7 @@ import aiolimiter
 import anyio
 import outcome
 import trio
-from bench_core import with_nursery, with_runpool, with_streamable
+from bench_core import with_runpool
 from bench_features import our_queue, our_retry
 from harness import AT_ONCE, ITEMS, race, table, worker_loop
 
@@ -176,10 +176,8 @@ def all_at_once(backend):
     """Rows in which some contender holds every item at once, so that their number matters."""
     if backend == "asyncio":
         yield "queue", our_queue, "PriorityQueue with workers and futures", priority_queue
-        yield "the plain map", with_runpool, "streamable", with_streamable
     else:
         yield "queue", our_queue, "a heap with workers and events", trio_priority_queue
-        yield "the plain map", with_runpool, "nursery + CapacityLimiter", with_nursery
 
 
 def rows_of(backend, comparisons, items):
@@ -188,14 +186,13 @@ def rows_of(backend, comparisons, items):
     times = race(backend, ways, items, ROUNDS)
     for work, ours, yardstick, theirs in found:
         mine, other = times[ours], times[theirs]
-        lead = f", a lead of {other / mine:.1f}x" if ours is with_runpool else ""
         yield [
             work,
             backend,
             f"{mine:.1f}",
             yardstick,
             f"{other:.1f}",
-            f"{mine / other:.2f}x{lead}",
+            f"{mine / other:.2f}x",
         ]
 
 
