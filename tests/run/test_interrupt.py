@@ -29,7 +29,7 @@ def test_ctrl_c(face, work):
         ["MainThread"],
         0,
     )
-    assert not [line for line in errors.splitlines() if "waiting for it to return" not in line]
+    assert errors == ""
     if work != "races":
         assert report["seen"] == report["returned"]
         assert report["started"] == report["cleaned"] == list(range(10))

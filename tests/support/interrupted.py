@@ -42,7 +42,7 @@ async def races(item):
 
 def blocks(item):
     begin(item)
-    time.sleep(0 if item < 6 else 1)
+    time.sleep(0 if item < 6 else 0.5)  # well short of the second after which a line is logged
     returned.append(item)
     cleaned.append(item)
 

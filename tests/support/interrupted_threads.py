@@ -65,8 +65,10 @@ def blocks():
 
 def interrupt(signum, frame):
     """The interpreter can raise before the first line of an `__exit__`, and so skip it."""
+    while frame.f_code is interrupt.__code__:  # the timer below has fired before this returned
+        frame = frame.f_back
     if frame.f_code.co_name == "__exit__" and frame.f_lineno == frame.f_code.co_firstlineno:
-        signal.setitimer(signal.ITIMER_REAL, 1e-5)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4)
     else:
         signal.raise_signal(signal.SIGINT)
 
