@@ -105,7 +105,8 @@ class Learner:
                     feedback.down(ticket, failure, now)
         if in_outage:  # that says nothing about the limit
             return False
-        return True in [each.overloaded(ticket, failure, now) for each in failure.overloads]
+        to_blame = [each.overloaded(ticket, failure, now) for each in failure.overloads]
+        return any(to_blame)  # a list, since every one must be told
 
     def ended(self, ticket: Ticket, state: str, now: float) -> list[Feedback]:
         """Return those that are to be heeded, once the ticket has let go of its slot."""

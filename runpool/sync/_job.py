@@ -139,7 +139,10 @@ class ThreadJob:
     def _leave(self, *, wait: bool = True) -> None:
         with suppress(AttributeError, ValueError):  # it had not got that far
             self._threads_jobs.remove(self.record)
-        self._errand.wait() if wait else self._errand.leave_to_finish()
+        if wait:
+            self._errand.wait()
+        else:
+            self._errand.leave_to_finish()
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         try:
