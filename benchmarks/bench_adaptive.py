@@ -12,7 +12,7 @@ from adaptive_peers import AIMD, Botocore, Fixed, Gradient2, play_peer
 from simulated_clients import play
 from simulated_servers import SCENARIOS, Cap, capacity_falls, draw_from, scenario
 
-SEEDS = range(100, 105)  # the constants were chosen on seeds below 100
+SEEDS = range(100, 110)  # the constants were chosen on seeds below 100
 PEERS = {"fixed 32": Fixed, "AIMD": AIMD, "Gradient2": Gradient2, "botocore": Botocore}
 
 

@@ -6,8 +6,8 @@ lesson the `Learner` reads it, and brings the tickets into line.
 
 A job that fails while a circuit is open is put *on the bench*: it backs off until that closes, so
 the next probe is some other job. If that fails too, the trouble may be a run of bad items, and the
-next in line no better. So then every job goes on the bench, maps read ever further ahead, and each
-probe is the latest to have come.
+next in line no better. So then every job goes on the bench, maps read ever further ahead, and
+probes are picked from all over the bench.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from .keys import KeyState
 from .ticket import Counts, Submitter, Ticket
 
 _HEAD_START = 0.05  # seconds that jobs in line have to be the first probe, before one on the bench
-_STRIKES_OF_A_BAD_ITEM = 2  # a good one may be unlucky twice while a limit is being found
+_GOLDEN = (5**0.5 - 1) / 2  # the fractions of its multiples spread evenly, however many are taken
 _REMEMBERED = 300  # seconds for which a key that nobody uses remembers its latest failure
 
 
@@ -37,15 +37,15 @@ class Failure(NamedTuple):
     down: bool  # whether it counts towards opening a circuit
     overloads: list[Feedback]  # those whose `Adaptive` it is a sign of overload to
     pause: float | None  # the time that the server named
-    suspect: bool = False  # whether the item has failed so often that it may well be a bad one
 
 
 class Feedback:
     __slots__ = (
         "_calls",
-        "_has_overshot",
         "_key_failed",
         "_key_served",
+        "_probed",
+        "_probes",
         "adaptive",
         "announced",
         "benched",
@@ -69,7 +69,8 @@ class Feedback:
         )
         self.adaptive: Adaptive | None = None
         self.tuner: Tuner | None = None
-        self._has_overshot = False  # whether it has ever put failures down to too high a limit
+        self._probes = 0  # taken from the bench
+        self._probed: set[Ticket] = set()  # those of them that this outage has sent back to it
         self.paced = False  # whether the tuner's `next_start` may be still to come
         self.last_error: Exception | None = None  # while the circuit is open
         self._calls: dict[Ticket, int] = {}  # the tuner's number for each ticket that it has let in
@@ -102,6 +103,11 @@ class Feedback:
         refusal.__cause__ = self.last_error
         return refusal
 
+    def spares(self, ticket: Ticket, came_at: float, now: float) -> bool:
+        """Whether a ticket may wait although the circuit has given up. See its last look."""
+        is_new = ticket.nested and ticket.attempt == 1 and ticket.may_wait
+        return is_new and self.circuit.owes_a_look(came_at, now)
+
     # When
 
     def opens_at(self) -> float:
@@ -118,17 +124,31 @@ class Feedback:
         return max(due, self.took_from_bench_at + FIRST_GAP)
 
     def next_from_bench(self) -> Ticket:
-        """The latest that has never run, else the one that has sat there longest."""
-        untried = (ticket for ticket in reversed(self.benched) if ticket.attempt == 1)
-        return next(untried, None) or next(iter(self.benched))
+        """Pick a probe, of one of two kinds. None goes twice until all have gone.
+
+        The latest that has never run gets past a run of bad items. One that has failed before gets
+        its chance to be acquitted: under a slow quota, only probes succeed. The kinds take turns in
+        an order that never repeats, and so cannot fall into step with the quota.
+        """
+        self._probes += 1
+        self._probed &= self.benched.keys()
+        fresh = [ticket for ticket in self.benched if ticket not in self._probed]
+        tried = [ticket for ticket in fresh if ticket.attempt > 1]
+        if len(tried) < len(fresh) and (self._probes.bit_count() % 2 or not tried):
+            probe = next(ticket for ticket in reversed(fresh) if ticket.attempt == 1)
+        elif tried:  # the bad ones may be all together
+            probe = tried[int(self._probes * _GOLDEN % 1 * len(tried))]
+        else:
+            probe = next(iter(self.benched))
+        self._probed.add(probe)
+        return probe
 
     def next_look(self, now: float) -> float:
         """When time alone will next give the scheduler something to do about this."""
         if isinstance(self.scope, KeyState) and not self.scope.users:
             return math.inf
         times = [self.bench_due_at()]
-        if self.circuit.gives_up_at > now:
-            times.append(self.circuit.gives_up_at)
+        times += [at for at in (self.circuit.gives_up_at, self.circuit.last_look_ends) if at > now]
         # The line and the keys set their own timers.
         if isinstance(self.scope, Submitter) and self.scope.halted and self.opens_at() > now:
             times.append(self.opens_at())
@@ -164,16 +184,16 @@ class Feedback:
         if self.circuit.failed_at > -math.inf:
             self.circuit.succeeded()
             self.last_error = None
+            self._probed.clear()
         if (tuner := self.tuner) is not None:
             self._key_served = hash(ticket.key)
-            if ticket.attempt == 1:
-                tuner.bad_items.first_served()
-            else:
-                tuner.retry_served(ticket.attempt)
             if ends_outage:
                 tuner.outage_ended(now)
             if (call := self._calls.pop(ticket, None)) is not None:
-                tuner.succeeded(call, ticket.started, now)  # type: ignore[arg-type]
+                tuner.succeeded(call, ticket.started, now, id(ticket), ticket.attempt)  # type: ignore[arg-type]
+            if ticket.attempt > 2 and (failed := getattr(ticket, "failed_retry", {}).get(tuner)):
+                self.paced = True
+                tuner.acquitted(failed[0], now, failed[1])
 
     def renew(self, ticket: Ticket, now: float, in_flight: int) -> bool:
         """`succeeded` and `let_in`, with the circuit closed. Return whether it must be heeded."""
@@ -183,7 +203,6 @@ class Feedback:
             return False
         if (call := self._calls.get(ticket)) is not None:
             tuner.succeeded(call, ticket.started, now)  # type: ignore[arg-type]
-        tuner.bad_items.first_served()
         self._calls[ticket] = tuner.started(now, in_flight)
         self.paced = tuner.next_start > now
         return self.paced or tuner.limit != self.limit
@@ -207,25 +226,23 @@ class Feedback:
         alone = key_state.users >= scope.active + scope.pending
         return alone or key == self._key_served or before not in (None, key)
 
-    def overloaded(self, ticket: Ticket, failure: Failure, now: float) -> bool:
-        """Return whether its search may be to blame."""
+    def overloaded(self, ticket: Ticket, failure: Failure, now: float, may_retry: bool) -> None:
         if (tuner := self.tuner) is None or not self.is_about(ticket):
-            return self._has_overshot
-        blamed = failure.pause is None and tuner.blames_item(now, is_retry=ticket.attempt > 1)
-        is_bad = blamed or (failure.suspect and tuner.bad_items.firsts_do_better)
-        if (call := self._calls.pop(ticket, None)) is not None and is_bad:
-            tuner.dropped(call, bad_item=True)
-        elif call is not None:
-            self.paced, timed_out = True, isinstance(failure.error, TimeoutError)
-            self._has_overshot |= tuner.refused(call, now, failure.pause, timed_out)
-        return self._has_overshot and (tuner.bad_items.some_pass or not blamed)
+            return
+        if (call := self._calls.pop(ticket, None)) is None:
+            return
+        self.paced, timed_out = True, isinstance(failure.error, TimeoutError)
+        if failure.pause is not None or not may_retry:
+            tuner.refused(call, now, failure.pause, timed_out)
+        elif not tuner.failed(call, now, timed_out, id(ticket), ticket.attempt):
+            ticket.failed_retry = {**getattr(ticket, "failed_retry", {}), tuner: (call, timed_out)}
 
 
-def judge(error: Exception, feedbacks: list[Feedback], strikes: int, overloaded: bool) -> Failure:
+def judge(error: Exception, feedbacks: list[Feedback], suspect: bool, overloaded: bool) -> Failure:
     """This calls users' `on` functions, so it may raise anything.
 
-    `strikes` is how often the job has failed while the server was serving others. Then the fault
-    may well be the item's, unless the server has said that it is not.
+    `suspect` says that the job has failed while the server was serving others. Then the fault may
+    well be the item's, unless the server has said that it is not.
     """
     pause = max((each.seconds for each in retry_afters(error)), default=None)
     if pause is not None and pause > LONGEST_PAUSE:  # that fails the job, and nothing more
@@ -241,7 +258,5 @@ def judge(error: Exception, feedbacks: list[Feedback], strikes: int, overloaded:
         breaker is not None and (overloaded or is_overload(breaker.on, error))
     )
     if pause is None:
-        down = down and (not strikes or any(each.circuit.is_open for each in feedbacks))
-    return Failure(
-        error, down, overloads, pause, pause is None and strikes >= _STRIKES_OF_A_BAD_ITEM
-    )
+        down = down and (not suspect or any(each.circuit.is_open for each in feedbacks))
+    return Failure(error, down, overloads, pause)

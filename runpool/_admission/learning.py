@@ -28,6 +28,7 @@ class Learner:
         self._timers, self._moves, self._breaker = scheduler.timers, moves, breaker
         self._sent = count(1)
         self._latest_served = 0  # the highest `sent` of any success
+        self._outage_ended_at = self._retry_served_at = -math.inf
 
     def feedback_of(self, scope: Counts | KeyState) -> Feedback:
         if scope.feedback is None:
@@ -52,7 +53,7 @@ class Learner:
                 if isinstance(probe := circuit.probe, Ticket) and self._is_called_by(probe):
                     circuit.undo(probe)  # it cannot reach the server until this ticket has
                     self._look_by(now, feedback)
-                given_up = now >= circuit.gives_up_at
+                given_up = now >= circuit.gives_up_at and not feedback.spares(ticket, now, now)
                 if given_up and circuit.allows_at > now:
                     return feedback.refusal()
                 self._look_by(min(feedback.next_look(now), max(circuit.allows_at, now)), feedback)
@@ -89,13 +90,16 @@ class Learner:
 
     # After it
 
-    def was_overtaken(self, ticket: Ticket) -> bool:
-        """Whether a call that was sent after this one has succeeded: so the server was up."""
-        latest = self._latest_served if ticket.key_state is None else ticket.key_state.latest_served
-        return getattr(ticket, "sent", latest) < latest
+    def latest_served(self, ticket: Ticket) -> int:
+        """The highest `sent` of any success of the ticket's key, or else of the limiter."""
+        return self._latest_served if ticket.key_state is None else ticket.key_state.latest_served
 
-    def failed(self, ticket: Ticket, failure: Failure) -> bool:
-        """`ended` must follow. Return whether an `Adaptive`'s search may be to blame."""
+    def had_outage_since(self, time: float) -> bool:
+        """Whether one has ended that was no run of bad items, for a retry has been served too."""
+        return min(self._outage_ended_at, self._retry_served_at) >= time
+
+    def failed(self, ticket: Ticket, failure: Failure, may_retry: bool) -> None:
+        """`ended` must follow."""
         now, in_outage = self._scheduler.clock.now(), self.open_circuit(ticket) is not None
         if failure.down and ticket.key_state is not None:
             self.feedback_of(ticket.key_state).down(ticket, failure, now)
@@ -103,10 +107,9 @@ class Learner:
             for feedback in self.feedbacks(ticket):
                 if feedback.breaker or feedback.circuit.is_open or feedback in failure.overloads:
                     feedback.down(ticket, failure, now)
-        if in_outage:  # that says nothing about the limit
-            return False
-        to_blame = [each.overloaded(ticket, failure, now) for each in failure.overloads]
-        return any(to_blame)  # a list, since every one must be told
+        if not in_outage:  # else it says nothing about the limit
+            for feedback in failure.overloads:
+                feedback.overloaded(ticket, failure, now, may_retry)
 
     def ended(self, ticket: Ticket, state: str, now: float) -> list[Feedback]:
         """Return those that are to be heeded, once the ticket has let go of its slot."""
@@ -116,7 +119,10 @@ class Learner:
             self._latest_served = max(self._latest_served, sent)
             if (key_state := ticket.key_state) is not None:
                 key_state.latest_served = max(key_state.latest_served, sent)
-            ends_outage = any(each.circuit.probes_failed for each in feedbacks)
+            if ends_outage := any(each.circuit.probes_failed for each in feedbacks):
+                self._outage_ended_at = now
+            if ticket.attempt > 1:
+                self._retry_served_at = now
             # A server that drains before a restart finishes its calls, and takes no more. But under
             # an `Adaptive` the circuit also opens on overshoot, which any success relieves.
             searching = any(each.tuner for each in feedbacks)
@@ -124,9 +130,10 @@ class Learner:
                 if searching or not feedback.circuit.is_old_news(ticket, ticket.started):
                     feedback.succeeded(ticket, now, ends_outage)
         else:
+            began = now if ticket.started is None else ticket.started
             for feedback in feedbacks:
                 feedback.let_go(ticket)
-                feedback.circuit.ended(ticket, now)
+                feedback.circuit.ended(ticket, began, now)
         return feedbacks
 
     # A map's short cut, for jobs without keys: see `Scheduler.may_reuse`
@@ -176,13 +183,12 @@ class Learner:
             self._moves.recall(self._not_begun(feedback), now)
         feedback.was_open = circuit.is_open
         self._scheduler.reporter.tell_circuit(feedback)
+        if given_up := now >= circuit.gives_up_at:
+            self._turn_away(feedback, now)
         if not circuit.is_open:
             for rejoin in list(feedback.benched.values()):
                 rejoin()
-        elif now >= circuit.gives_up_at and circuit.allows_at > now:
-            for ticket in self._not_begun(feedback):
-                self._moves.withdraw(ticket, feedback.refusal(), now)
-        else:
+        elif not given_up or circuit.allows_at <= now:
             if circuit.probes_failed > feedback.sifted_after:
                 for ticket in sorted(self._not_begun(feedback), key=attrgetter("place")):
                     if ticket.state == WAITING:
@@ -191,6 +197,13 @@ class Learner:
                 feedback.took_from_bench_at = now
                 feedback.benched[feedback.next_from_bench()]()
         feedback.sifted_after = circuit.probes_failed
+
+    def _turn_away(self, feedback: Feedback, now: float) -> None:
+        """Refuse those that wait. If a probe is due, the latest stays, and may wait for a slot."""
+        waiting = sorted(self._not_begun(feedback), key=attrgetter("since"))
+        for ticket in waiting[:-1] if feedback.circuit.allows_at <= now else waiting:
+            if not feedback.spares(ticket, ticket.since, now):
+                self._moves.withdraw(ticket, feedback.refusal(), now)
 
     def _not_begun(self, feedback: Feedback) -> list[Ticket]:
         """All such tickets of its scope, but for its probe."""

@@ -31,6 +31,7 @@ from .._base.loops import Task
 from .._values.events import RunningJob, new_running_job
 
 if TYPE_CHECKING:
+    from .._feedback.tuner import Tuner
     from .._values.pushback import Adaptive
     from .alarm import ClockWatcher
     from .feedback import Feedback
@@ -67,6 +68,7 @@ class Ticket:
         "cost",
         "entry",
         "error",
+        "failed_retry",
         "index",
         "kept_place",
         "key",
@@ -88,9 +90,12 @@ class Ticket:
     weight: int
     cost: Mapping[str, float] | None
     may_wait = True  # false for `slot(wait=False)`, and for a caller that may be shed
+    nested = False  # whether it is a direct call from inside some other job
 
     seq: int  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
     sent: int  # the `Learner`'s number for this attempt, if there was one when it was let in
+    # For each tuner that has yet to count a failed retry: the latest, and whether it timed out
+    failed_retry: dict[Tuner, tuple[int, bool]]
     kept_place: bool  # from its second attempt: whether that has the `seq` of the one before
     since: float  # when this attempt began to wait
     entry: Entry  # while it is WAITING: its place in a line

@@ -2,6 +2,13 @@
 
 A circuit is *closed* while calls may flow. A run of failures *opens* it, and then only one call at
 a time is let through, as a *probe*. A success closes it again.
+
+Giving up loses items, so it needs fresh evidence. If every probe of late is still running, the
+server may only be slow, and the jobs wait on as they would without a circuit.
+
+A map that is in front of the limiter, as with an HTTP transport, sends no new job while its own
+wait here. If those are all bad items, every probe fails. Giving up on them lets the next come, and
+for a short while, the *last look*, these are not refused until a probe sent after them has failed.
 """
 
 from __future__ import annotations
@@ -14,6 +21,8 @@ GAP_SHARE = 0.1
 # If no probe has been tried for this long, the server may have been back for as long. Whoever
 # comes next is given the whole of `give_up` again, rather than refused on old news.
 STALE = 60.0
+LONGEST_SILENCE = 3600.0  # how much later it gives up if no probe ends
+LAST_LOOK = 0.2  # as a share of `give_up`
 PATIENCE = 60.0  # a probe that takes longer counts as failed, or one that hangs would be the last
 # A server that names a time refuses all that is in flight, even when it is healthy. So that counts
 # once, and only being refused again after the wait counts again. Three in a row open the circuit.
@@ -23,14 +32,15 @@ _NAMED_TIMES_TO_OPEN = 3
 class Circuit:
     __slots__ = (
         "_before_probe",
+        "_deadline",
         "_failures",
         "_give_up",
         "_named_times",
         "_opened_at",
         "_probe_due",
+        "_seen_down_at",
         "_to_open",
         "failed_at",
-        "gives_up_at",
         "is_open",
         "next_probe",
         "probe",
@@ -40,6 +50,7 @@ class Circuit:
     def __init__(self, failures: int, give_up: float) -> None:
         self._to_open, self._give_up = failures, give_up
         self._opened_at = self._before_probe = self._probe_due = -math.inf
+        self._seen_down_at = -math.inf  # when it opened, or the latest call to fail since was sent
         self.succeeded()
 
     def succeeded(self) -> None:
@@ -47,12 +58,25 @@ class Circuit:
         self.probe: object = None  # the call that is trying the server
         self.probes_failed = self._failures = self._named_times = 0
         self.failed_at = -math.inf  # the latest failure, if no success has followed it
-        self.next_probe, self.gives_up_at = -math.inf, math.inf
+        self.next_probe, self._deadline = -math.inf, math.inf
 
     @property
     def allows_at(self) -> float:
         """When the next call may start."""
         return self.next_probe if self.probe is None else max(self.next_probe, self._probe_due)
+
+    @property
+    def gives_up_at(self) -> float:
+        is_fresh = self._seen_down_at >= self._deadline - STALE
+        return self._deadline if is_fresh else self._deadline + LONGEST_SILENCE
+
+    @property
+    def last_look_ends(self) -> float:
+        return self._deadline + LAST_LOOK * self._give_up
+
+    def owes_a_look(self, came_at: float, now: float) -> bool:
+        """Whether the last look spares a call that came then."""
+        return self._seen_down_at <= came_at and now < self.last_look_ends
 
     def is_old_news(self, call: object, began: float | None) -> bool:
         """Whether it is open, and `call` was sent before that."""
@@ -63,13 +87,15 @@ class Circuit:
     def freshen(self, now: float) -> None:
         """A new call has come."""
         if self.is_open and now > max(self.allows_at, self.failed_at) + STALE:
-            self._opened_at = self.next_probe = now
-            self.gives_up_at = now + self._give_up
+            self._opened_at = self._seen_down_at = self.next_probe = now
+            self._deadline = now + self._give_up
 
     def started(self, call: object, now: float) -> None:
         """If it is open, `call` is the probe until `ended` or `undo`."""
         if self.is_open:
             gap = min(max((now - self._opened_at) * GAP_SHARE, FIRST_GAP), LONGEST_GAP)
+            if self._deadline <= now < self.last_look_ends:
+                gap = FIRST_GAP
             self.probes_failed += self.probe is not None
             self._probe_due = now + PATIENCE
             self.probe, self._before_probe, self.next_probe = call, self.next_probe, now + gap
@@ -79,8 +105,9 @@ class Circuit:
         if call is self.probe:
             self.probe, self.next_probe = None, self._before_probe
 
-    def ended(self, call: object, now: float) -> None:
+    def ended(self, call: object, began: float, now: float) -> None:
         """`call` ran, and did not succeed."""
+        self._seen_down_at = max(self._seen_down_at, began)
         if call is self.probe:
             self.probe = None
         if now >= self.gives_up_at:  # or slow probes would leave no moment at which to refuse
@@ -89,7 +116,7 @@ class Circuit:
     def failed(self, call: object, began: float, now: float, pause: float | None = None) -> None:
         """`call` found the server down. `pause` is the time that it named, if it named one."""
         self.probes_failed += call is self.probe
-        self.ended(call, now)
+        self.ended(call, began, now)
         if self.is_open and pause:
             self.next_probe = max(self.next_probe, now + pause)
         if pause is None:
@@ -99,6 +126,6 @@ class Circuit:
         self.failed_at = now
         enough = self._failures >= self._to_open or self._named_times >= _NAMED_TIMES_TO_OPEN
         if enough and not self.is_open:
-            self.is_open, self._opened_at = True, now
+            self.is_open, self._opened_at, self._seen_down_at = True, now, now
             self.next_probe = now + max(FIRST_GAP, pause or 0)
-            self.gives_up_at = now + (pause or 0) + self._give_up
+            self._deadline = now + (pause or 0) + self._give_up

@@ -9,7 +9,7 @@ When refusals are more than chance (see `chance.py`), the window at that moment 
 *ceiling*, and the window is *cut* to a little below it. It climbs back, lingers at the ceiling and
 then probes above it, ever faster, as TCP's CUBIC does. A server that accepts nothing at all is a
 matter for the circuit: there is no second cut until a call made after the first has succeeded. Cuts
-that turn out to have been needless are undone: see `innocence.py`.
+that turn out to have been needless are undone: see `descent.py`.
 """
 
 from __future__ import annotations
@@ -17,13 +17,11 @@ from __future__ import annotations
 from math import ceil, inf, sqrt
 
 from .chance import Chance
-from .innocence import Descent
+from .descent import Descent
 
 CUT = 0.85  # the share of the ceiling that is left after a cut
 TIMEOUT_CUT = 0.5  # timeouts come late, and the server has wasted its work on them
 LONGEST_GAP = 60.0  # seconds between starts, so that a lifted quota is noticed
-# One served retry vouches for a fall to this share at most: it may have failed by chance.
-TRUST_STEP = 0.4
 
 # A server that names a time is believed without more proof, since each refusal stops everyone. But
 # if it has done so this often below the ceiling, well after a cut, it may be doing so at random.
@@ -61,6 +59,8 @@ ROOM = 0.5
 # Two outages with the same number of successes before each, to within this share, are a quota for
 # each minute or so. It is then spread over most of its period: to finish late would waste some.
 SAME_COUNT, EARLY = 0.03, 1.15
+# With fewer successes than this between them, outages are a slow quota's or a run of bad items'.
+FEWEST_SERVED = 5
 
 
 class Throttle:
@@ -71,6 +71,8 @@ class Throttle:
 
     __slots__ = (
         "_accepted",
+        "_acquittals",
+        "_acquitted_at",
         "_back_at",
         "_before_cut",
         "_bottom",
@@ -89,7 +91,6 @@ class Throttle:
         "_served",
         "_served_before",
         "_since_cut",
-        "_trusted",
         "_window",
         "next_start",
     )
@@ -98,12 +99,13 @@ class Throttle:
         self._chance = Chance(successes)
         self._window = self._ceiling = self._bottom = inf
         self._descent = Descent()
-        self._trusted = inf  # the ceiling, but for cuts that may have been for bad items
         self._before_cut = 0.0  # the window, or the ceiling if it was probing above that
         self._safe_below = self._climb = 0.0
-        self.next_start = self._cut_at = self._back_at = -inf
+        self.next_start = self._cut_at = self._back_at = self._acquitted_at = -inf
         self._cut_call = 0  # the last call to start before the latest cut
-        self._accepted = self._since_cut = 0  # of the calls since: those not lost, and successes
+        self._accepted = 0.0  # of the calls since: those that are not known to be lost
+        self._since_cut = 0  # and the successes
+        self._acquittals = 0  # retries that have succeeded since, whenever they started
         # A cap never refuses a call in a crowd no larger than one that it has served.
         self._proven = proven  # the largest such crowd
         self._inflated_call = 0  # calls up to this one may have had a refused call in their crowd
@@ -121,6 +123,9 @@ class Throttle:
             window = weight * max(2, window + ROOM * sqrt(window))
         return min(allowed, ceil(window))
 
+    def gap(self, trip: float) -> float:
+        return trip / self._window
+
     def started(self, now: float, trip: float) -> None:
         self._accepted += 1
         if self._window < inf:
@@ -128,8 +133,10 @@ class Throttle:
             # A circuit's probe starts before its time, and must not run up a debt.
             self.next_start = max(min(self.next_start, now), now - slack) + trip / self._window
 
-    def succeeded(self, call: int, crowd: int, now: float, allowed: int) -> None:
+    def succeeded(self, call: int, crowd: int, now: float, allowed: int, attempt: int) -> None:
         self._served += 1
+        if attempt > 1:
+            self._acquittals, self._acquitted_at = self._acquittals + 1, now
         if call <= self._cut_call:
             return
         self._since_cut += 1
@@ -140,10 +147,10 @@ class Throttle:
         if self._window < inf:
             self._grow(now, allowed)
 
-    def dropped(self, call: int) -> None:
-        """It may have been refused for all that we know, so it must not count as accepted."""
+    def dropped(self, call: int, lost: float = 1) -> None:
+        """It may have been refused for all that we know, so `lost` of it is not accepted."""
         if call > self._cut_call:
-            self._accepted = max(0, self._accepted - 1)
+            self._accepted = max(0, self._accepted - lost)
             self._chance.dropped += 1
 
     def _is_safe(self, allowed: int) -> bool:
@@ -171,8 +178,13 @@ class Throttle:
         latest_call: int,
         trip: float,
         allowed: int,
+        acquittals_needed: int,
+        certain: bool,
     ) -> bool:
-        """Return whether it is put down to overshoot."""
+        """Return whether it is put down to overshoot.
+
+        A cut needs so many acquittals since the last. `certain` says that this is no chance.
+        """
         self._inflated_call = latest_call
         if call <= self._cut_call:  # already answered, but it may show more exactly where a cap is
             if self._capped and self._proven < crowd < self._ceiling + 1:
@@ -186,7 +198,7 @@ class Throttle:
         level = min(self._window, allowed)
         silent = self._cut_call > 0 and not self._since_cut
         safe = self._is_safe(allowed) and not silent
-        if self._chance.rules_out(call, level, safe):
+        if self._chance.rules_out(call, level, safe) or certain:
             self._doubts = max(0, self._doubts - 1)
         elif pause is not None and self._doubts < MOST_DOUBTS:
             self._doubts += self._window < self._ceiling < inf and self._since_cut > CLIMB_SUCCESSES
@@ -195,6 +207,8 @@ class Throttle:
         if silent:  # wait for the calls in flight, which will tell overshoot from an outage
             self.next_start = max(self.next_start, now + trip)
             return crowd > 1  # a call that keeps failing all alone may be a bad item
+        if self._cut_call and self._acquittals < acquittals_needed:
+            return False  # nothing shows that the last cut was needed
         climbed = level >= self._ceiling or self._window >= allowed
         if pause is not None or (climbed and self._descent.has_helped) or not self._cut_call:
             self._descent = Descent()
@@ -206,31 +220,20 @@ class Throttle:
         if self._window >= allowed:
             self._climb /= HURRY
         self._before_cut = min(level, self._ceiling)
-        self._trusted = min(self._trusted, allowed)
         self._find_ceiling(level, crowd, now, trip)
         left = self._ceiling * (TIMEOUT_CUT if timed_out else CUT)
         self._window = self._bottom = max(left, min(1, trip / LONGEST_GAP))
         self._ceiling = max(self._ceiling, self._bottom)
         self._cut_call, self._cut_at = latest_call, now + max(0, (pause or 0) - REFILL)
         self._accepted = self._since_cut = 0
+        self._acquittals = 0
         self._chance.fade()
         self.next_start = now + trip / self._window
-        if pause is not None:
-            self._trusted = self._ceiling
         return True
 
     def _served_lately(self, now: float, trip: float) -> float:
         """As a window. One success is left out, since a quota may have had that saved up."""
         return (self._since_cut - 1) * trip / (now - self._cut_at) if now > self._cut_at else 0
-
-    def trust(self) -> None:
-        """A retry has been served, so the cuts so far may well have been for real overload."""
-        self._trusted = max(self._ceiling, self._trusted * TRUST_STEP)
-
-    def undo_cuts(self, now: float, up_to: float = inf) -> None:
-        """Those that are not trusted were for bad items."""
-        if (level := min(self._trusted, up_to)) > self._ceiling:
-            self._go_back_to(level, now)
 
     def _go_back_to(self, level: float, now: float) -> None:
         self._window = self._ceiling = self._bottom = level
@@ -249,16 +252,19 @@ class Throttle:
                 level = max(level * LEAST_KEPT, min(level, ABOVE_ACCEPTED * accepted))
         self._ceiling, self._safe_below = level, min(accepted, SAFE * level)
 
-    def outage_ended(self, now: float, trip: float) -> None:
+    def outage_ended(self, now: float, trip: float, *, in_doubt: bool) -> None:
+        served, before, period = self._served, self._served_before, now - self._back_at
+        self._served, self._served_before, self._back_at = 0, served, now
+        self._descent = Descent()
+        if served < FEWEST_SERVED and period < inf:
+            return
         if not self._since_cut and self._before_cut > self._window:  # the outage caused that cut
             self._window = self._bottom = self._before_cut
             self._ceiling = max(self._ceiling, self._window)
-        period = now - self._back_at
-        if abs(self._served - self._served_before) < SAME_COUNT * self._served and 0 < period < inf:
-            self._ceiling = min(self._ceiling, EARLY * self._served / period * trip)
+        is_real = not in_doubt or now - self._acquitted_at <= period  # and not for bad items
+        if abs(served - before) < SAME_COUNT * served and 0 < period < inf and is_real:
+            self._ceiling = min(self._ceiling, EARLY * served / period * trip)
             self._window = self._bottom = self._ceiling
             self._climb = period
-        self._served, self._served_before, self._back_at = 0, self._served, now
         # The outage was no time spent climbing, nor a measure of what the server accepts.
-        self._descent = Descent()
         self._accepted, self._cut_at = 0, now

@@ -2,8 +2,8 @@
 
 A server that is given too much either queues it or refuses it. `search.py` watches run times for a
 queue, and `throttle.py` watches refusals. Each gives a limit, and the lower one holds. This file
-numbers the calls, sorts them into rounds for the search, and makes a throttle at the first refusal,
-so that a server that never refuses pays for none.
+numbers the calls, sorts them into rounds for the search, and asks `blame.py` which failures are
+refusals. Nothing is made for refusals until the first, so a server that has none pays nothing.
 
 `low` bounds the limit and not the pace: a quota is kept to even if that leaves places empty.
 """
@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 
-from .innocence import BadItems
+from .blame import Blame, is_too_soon
 from .round import Round
 from .search import FEWEST_CALLS, Search
 from .throttle import Throttle
@@ -22,21 +22,22 @@ from .throttle import Throttle
 TRIP_CALLS, TRIPS = 100, 4
 OUTLIER = 20  # no call counts as more than this many times the mean,
 SHORTEST_TRIP = 0.001  # and none as less than this, so that instant calls can be paced too.
-# While no retry is served, a run of bad items looks like a slow quota, and draws cut after cut.
-DOUBTFUL_GAP = 2.0  # so these are the most seconds between starts, until it is known which it is
 WEIGHT_CALLS = 10  # a heavy call is remembered for about this many
+FIRST_CALLS = 30
 FIRST_TRIP = 1.0  # a guess, until a call has succeeded
 
 
 class Tuner:
     """A call may start while fewer than `limit` are in flight, and not before `next_start`.
 
-    Each call that `started` ends in just one of `succeeded`, `refused` and `dropped`.
+    Each call that `started` ends in just one of `succeeded`, `refused`, `failed` and `dropped`.
     """
 
     __slots__ = (
+        "_blame",
         "_calls",
         "_failures",
+        "_has_overshot",
         "_low",
         "_proven",
         "_round",
@@ -47,7 +48,6 @@ class Tuner:
         "_throttle",
         "_trip",
         "_weight",
-        "bad_items",
         "limit",
         "next_start",
     )
@@ -61,7 +61,8 @@ class Tuner:
         self._proven = 0  # the most in flight at the start of a call that succeeded
         self._stuck = 0  # calls that had outlasted the last round when it ended
         self._trip, self._weight = FIRST_TRIP, 1.0
-        self.bad_items = BadItems()  # its owner counts the first attempts that succeed
+        self._blame: Blame | None = None
+        self._has_overshot = False  # whether failures were ever put down to too high a limit
         self.limit = search.limit
         self.next_start = -math.inf
 
@@ -82,7 +83,9 @@ class Tuner:
         # The number carries `in_flight` as its last digit, so that nothing is kept for each call.
         return calls * self._stride + in_flight
 
-    def succeeded(self, call: int, began: float, now: float) -> None:
+    def succeeded(
+        self, call: int, began: float, now: float, job: int = 0, attempt: int = 1
+    ) -> None:
         call, crowd = divmod(call, self._stride)
         took, trip = now - began, self._trip
         self._successes = successes = self._successes + 1
@@ -93,7 +96,9 @@ class Tuner:
         self._trip += (counted - trip) / (successes if successes < memory else memory)
         self._ended(call, took)
         if self._throttle:
-            self._throttle.succeeded(call, crowd, now, self._search.limit)
+            if self._blame:
+                self._blame.succeeded(job, attempt, now)
+            self._throttle.succeeded(call, crowd, now, self._search.limit, attempt)
             self._publish()
         elif crowd > self._proven:
             self._proven = crowd
@@ -103,48 +108,87 @@ class Tuner:
 
         Return whether that is put down to the limit having been too high, rather than to chance.
         """
-        call, crowd = divmod(call, self._stride)
+        self._lose(call)
+        return self._tell_throttle(call, now, pause, timed_out)
+
+    def failed(self, call: int, now: float, timed_out: bool, job: int, attempt: int) -> bool:
+        """It was refused or is a bad item, and its job may be retried.
+
+        Return whether it has counted. If not, it does so when its job is `acquitted`.
+        """
+        self._lose(call)
+        blame = self._blame = self._blame or Blame(self._successes)
+        if counts := blame.failed(job, attempt, now):
+            needed = blame.acquittals_needed
+            self._tell_throttle(call, now, None, timed_out, acquittals_needed=needed)
+        else:
+            self._made_throttle().dropped(call // self._stride, blame.share_refused)
+        return counts
+
+    def acquitted(self, call: int, now: float, timed_out: bool) -> None:
+        """A job has succeeded, and this is the latest of its failures that did not count."""
+        assert self._blame is not None
+        self._tell_throttle(call, now, None, timed_out, certain=self._blame.is_swamped)
+
+    def dropped(self, call: int) -> None:
+        """The call teaches nothing: it never ran, was cancelled, or failed for another reason."""
+        self._lose(call)
+        if self._throttle:
+            self._throttle.dropped(call // self._stride)
+
+    def excuses(self, failed_at: list[float]) -> bool:
+        """Whether the server may be why a job has `failed` at these times."""
+        blame = self._blame
+        if blame is None:
+            return False
+        if self._has_overshot or blame.has_acquitted or blame.in_doubt:
+            return blame.could_be_luck(failed_at, self._trip)
+        # It is all that fails. That says much, unless the search has only just begun.
+        return self._calls < FIRST_CALLS and is_too_soon(failed_at, self._trip)
+
+    @property
+    def gap(self) -> float:
+        """Seconds from one start to the next, or 0 if they are not paced."""
+        return self._throttle.gap(self._trip) if self._throttle else 0
+
+    def _lose(self, call: int) -> None:
         self._failures += 1
-        self._ended(call, None)
+        self._ended(call // self._stride, None)
+
+    def _made_throttle(self) -> Throttle:
         self._throttle = self._throttle or Throttle(self._successes, self._proven)
-        ours = self._throttle.refused(
-            call,
-            crowd,
+        return self._throttle
+
+    def _tell_throttle(
+        self,
+        call: int,
+        now: float,
+        pause: float | None,
+        timed_out: bool,
+        *,
+        acquittals_needed: int = 0,
+        certain: bool = False,
+    ) -> bool:
+        ours = self._made_throttle().refused(
+            *divmod(call, self._stride),
             now,
             pause,
             timed_out,
             latest_call=self._calls,
             trip=self._trip,
             allowed=self._search.limit,
+            acquittals_needed=acquittals_needed,
+            certain=certain,
         )
+        self._has_overshot |= ours
         self._publish()
         return ours
-
-    def dropped(self, call: int, *, bad_item: bool = False) -> None:
-        """The call teaches nothing: it never ran, was cancelled, or failed for another reason."""
-        self._failures += 1
-        self._ended(call // self._stride, None)
-        if self._throttle and not bad_item:  # that was not refused, and its share of the pace stays
-            self._throttle.dropped(call // self._stride)
-
-    def retry_served(self, attempt: int) -> None:
-        """A call that had failed has now succeeded, so it was not the item that was at fault."""
-        self.bad_items.retry_served(attempt)
-        if self._throttle:
-            self._throttle.trust()
-
-    def blames_item(self, now: float, *, is_retry: bool) -> bool:
-        """A call has failed, and no time was named. If this says so, it is to be `dropped`."""
-        blamed = self.bad_items.failed(is_retry=is_retry)
-        if self._throttle and self.bad_items.retries_keep_failing:
-            self._throttle.undo_cuts(now, math.inf if blamed else self._trip / DOUBTFUL_GAP)
-            self._publish()
-        return blamed
 
     def outage_ended(self, now: float) -> None:
         """Its circuit has closed after one or more probes had failed."""
         if self._throttle:
-            self._throttle.outage_ended(now, self._trip)
+            in_doubt = self._blame is not None and self._blame.in_doubt
+            self._throttle.outage_ended(now, self._trip, in_doubt=in_doubt)
             self._publish()
 
     def _ended(self, call: int, took: float | None) -> None:

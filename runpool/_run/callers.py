@@ -42,10 +42,11 @@ from .stepping import Steps
 class Call(JobRecord):
     """A job whose caller waits for the grant itself."""
 
-    __slots__ = ("caller", "may_wait", "shed_by", "waker")
+    __slots__ = ("caller", "may_wait", "nested", "shed_by", "waker")
 
     caller: Task  # the task that began its latest attempt
     may_wait: bool
+    nested: bool
     shed_by: Callers | None  # who decides whether it may wait after all. None for `wait=False`.
     waker: Waker
 
@@ -120,7 +121,7 @@ class Callers:
         job.may_wait = (
             may_wait and not self._decides_late and self._submitter.pending < self._max_pending
         )
-        job.shed_by = self if may_wait else None
+        job.shed_by, job.nested = self if may_wait else None, outer is not None
         scheduler.claim()
         try:
             job.waker = scheduler.loop.waker()

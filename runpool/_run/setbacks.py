@@ -4,7 +4,7 @@ An attempt is used up when the item may be at fault, and excused when the server
 a bound, so that every job ends:
 
 - The server rations calls. That needs evidence that it serves someone, and lasts an hour.
-- An `Adaptive` has been finding the limit by going past it. That holds a few times for each job.
+- An `Adaptive` finds the limit by going past it. That lasts while bad luck could explain it.
 - The server is down. That lasts until the breaker gives up.
 """
 
@@ -12,40 +12,50 @@ from __future__ import annotations
 
 import math
 
+from .._admission.learning import Learner
 from .._admission.ticket import RUNNING, Ticket
+from .._feedback.tuner import Tuner
 from .._values.retry import LONGEST_PAUSE
 
-# A search draws up to one refusal in five as it begins, so three attempts alone would lose items.
-_OVERSHOOTS = 6
+_STARTS_SAT_OUT = (4, 7, 5, 8, 6)  # in turn
 
 
 class Setbacks:
     """Made when a job first fails."""
 
     __slots__ = (
+        "_excused",
         "_failed_at",
         "_first_refused",
-        "_overshoots",
+        "_overloads",
+        "_sent",
         "_served",
         "_successes",
-        "strikes",
+        "_suspicion",
         "used",
     )
 
     def __init__(self) -> None:
-        self.used = self._overshoots = 0  # attempts
-        self.strikes = 0  # failures while the server was serving others
+        self.used = self._excused = 0  # attempts. The excused ones may yet be counted.
+        self._overloads: list[float] = []  # when it failed as an overloaded server would make it
+        self._suspicion = 0.0
+        self._sent = math.inf  # of the earliest failed attempt that is not known to be overtaken
         self._failed_at = self._first_refused = math.inf
         self._successes = 0  # of its key or else its limiter, when it last failed
         self._served = False  # whether there had been more of those than at the failure before
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it has failed while the server was up: a call sent later has succeeded."""
+        return self._suspicion >= 1
 
     def note_failure(self, job: Ticket, attempts: int) -> None:
         """Then `count_refusal` or `count_failure` follows, unless an outage excuses it."""
         scheduler, key_state = job.submitter.scheduler, job.key_state
         successes = (key_state or scheduler.total).succeeded
         self._served = successes > self._successes
-        overtaken = scheduler.learner is not None and scheduler.learner.was_overtaken(job)
-        self.strikes += overtaken or (self._served and job.attempt > 1)
+        if scheduler.learner is not None:
+            self._note_overtaking(job, scheduler.learner)
         if not self._served and self.used + 1 >= attempts and job.attempt > 1:
             # Slow replies may not have come yet. A call that has outlasted our wait was accepted.
             oldest = next(iter((key_state or scheduler).holders), job)
@@ -53,9 +63,33 @@ class Setbacks:
             self._served = oldest is not job and oldest.state == RUNNING and began < self._failed_at
         self._failed_at, self._successes = scheduler.clock.now(), successes
 
-    def count_failure(self, *, overshot: bool) -> None:
-        self._overshoots += overshot
-        self.used += not overshot or self._overshoots > _OVERSHOOTS
+    def _note_overtaking(self, job: Ticket, learner: Learner) -> None:
+        self._sent = min(self._sent, getattr(job, "sent", math.inf))
+        if learner.latest_served(job) > self._sent:
+            # A good item may have failed in one outage, and not had its turn before the next.
+            self._suspicion += 0.5 if learner.had_outage_since(self._failed_at) else 1
+            self._sent = getattr(job, "sent", math.inf)
+
+    def count_failure(self, tuners: list[Tuner]) -> None:
+        """`tuners` are those to which the error is a sign of overload."""
+        if not tuners:
+            self.used += 1
+            return
+        self._overloads.append(self._failed_at)
+        if any(each.excuses(self._overloads) for each in tuners):
+            self._excused += 1
+        else:  # it looks like a bad item, so the earlier failures were its own too
+            self.used, self._excused = self.used + self._excused + 1, 0
+
+    def least_delay(self, tuners: list[Tuner]) -> float:
+        """Just above a quota, every refusal can fall on one job, as it comes back in step with it.
+
+        So a job that keeps failing while others are served sits out a few starts.
+        """
+        if not (tuners and self._served and len(self._overloads) > 1):
+            return 0
+        starts = _STARTS_SAT_OUT[len(self._overloads) % len(_STARTS_SAT_OUT)]
+        return starts * max(each.gap for each in tuners)
 
     def count_refusal(self, pause: float, in_outage: bool) -> None:
         self._first_refused = min(self._first_refused, self._failed_at)

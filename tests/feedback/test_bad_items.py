@@ -1,42 +1,16 @@
 """Failures that come whatever the load must not pass for overload, nor hide it."""
 
-import random
-
 import anyio
 import httpx
 import pytest
-from loops import now, run
+from loops import now
 from outcome import Value
+from simulated_batches import RETRY, drawn, play_batch, scattered
 
-from runpool import Adaptive, Limiter, Retry, map_settled
+from runpool import Adaptive, Breaker, Limiter, Queue, Rejected, Retry, map_settled
 from runpool.httpx import AsyncTransport
 
-DOWN, ITEMS = ConnectionError, range(1500)
-RETRY = Retry(3, jitter=False)
-
-
-def batch(seed, *, bad=(), chance=0, quota=1e9, retry=RETRY):
-    """Return how long it took, and the good items that failed. A call takes about 0.3 s."""
-
-    async def call(item):
-        nonlocal empty_at
-        after = max(empty_at, now() - 1 - 1 / quota) + 1 / quota
-        if item in bad or rng.random() < chance or after > now():
-            await anyio.sleep(0.02)
-            raise DOWN
-        empty_at = after
-        await anyio.sleep(rng.uniform(0.15, 0.45))
-
-    async def main():
-        outcomes = await map_settled(call, ITEMS, concurrency=Adaptive(on=DOWN), retry=retry)
-        return now(), {n for n in ITEMS if not isinstance(outcomes[n], Value)} - set(bad)
-
-    rng, empty_at = random.Random(seed), -99
-    return run("asyncio", main)
-
-
-def scattered(seed, share):
-    return set(random.Random(seed).sample(ITEMS, int(share * len(ITEMS))))
+ITEMS = range(1500)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -46,37 +20,106 @@ class TestNoCollapse:
     @pytest.mark.parametrize("share", [0.15, 0.3])
     @pytest.mark.parametrize("retry", [RETRY, None])
     def test_scattered_bad_items(self, seed, share, retry):
-        seconds, lost = batch(seed, bad=scattered(seed, share), retry=retry)
-        assert seconds < 150 and not lost
+        ending = play_batch(seed, bad=scattered(seed, share, 1490), retry=retry)
+        assert ending.seconds < 150 and not ending.lost
 
     @pytest.mark.parametrize("length", [150, 600])
     def test_a_run_of_bad_items(self, seed, length):
-        seconds, lost = batch(seed, bad=range(300, 300 + length))
-        assert seconds < 150 and not lost
+        ending = play_batch(seed, bad=range(300, 300 + length))
+        assert ending.seconds < 150 and not ending.lost
 
     def test_a_server_that_fails_at_random(self, seed):
-        assert batch(seed, chance=0.3)[0] < 150
+        ending = play_batch(seed, chance=0.3)
+        assert ending.seconds < 150 and not ending.lost
 
     def test_bad_items_under_a_quota(self, seed):
-        seconds, lost = batch(seed, bad=scattered(seed, 0.1), quota=20)
-        assert seconds < 2.5 * 1350 / 20 and not lost
+        ending = play_batch(seed, "quota", 20, bad=scattered(seed, 0.1, 1490))
+        assert ending.seconds < 2 * 1350 / 20 and not ending.lost
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_items_that_a_slow_quota_keeps_refusing_are_not_taken_for_bad(seed):
-    seconds, lost = batch(seed, quota=0.3)
-    assert seconds < 1.2 * 1500 / 0.3 and not lost
+    ending = play_batch(seed, "quota", 0.3)
+    assert ending.seconds < 1.2 * 1500 / 0.3 and not ending.lost
 
 
-@pytest.mark.parametrize("length", [40, 300])
-async def test_a_transport_gets_past_a_run_that_is_shorter_than_the_maps_concurrency(clock, length):
+@pytest.mark.parametrize("share", [0, 0.1, 0.33])
+def test_no_good_item_is_lost_whatever_the_limit(share):
+    lost = {seed: play_batch(seed, **drawn(seed, share)).lost for seed in range(40)}
+    assert {seed: items for seed, items in lost.items() if items} == {}
+
+
+def test_a_job_that_comes_back_in_step_with_a_quota_is_not_refused_every_time():
+    options = {"items": 600, "retry": Retry(3, jitter=False)}
+    for seed in range(20):
+        assert not play_batch(seed, "quota", 0.05 + seed / 100, 1, **options).lost
+
+
+def test_a_bad_item_that_is_all_that_fails_gets_just_its_attempts():
+    assert play_batch(0, bad={700}).calls.count(700) == 3
+
+
+def test_bad_items_on_a_limited_server_get_few_more():
+    calls = play_batch(0, "quota", 20, bad=range(100, 1500, 100)).calls
+    assert all(3 <= calls.count(item) <= 10 for item in range(100, 1500, 100))
+
+
+@pytest.mark.parametrize(
+    ("length", "concurrency", "seconds"),
+    [(40, 1000, 150), (300, 1000, 150), (40, None, 400), (900, None, 400), (40, 2, 500)],
+)
+@pytest.mark.parametrize("options", [{"per_key": Adaptive()}, {"breaker": Breaker(())}])
+async def test_a_transport_gets_past_a_run_of_bad_urls(
+    clock, length, concurrency, seconds, options
+):
     async def server(request):
         await anyio.sleep(0.1)
         return httpx.Response(expected[int(request.url.path[1:])])
 
     expected = [502 if 100 <= n < 100 + length else 200 for n in ITEMS]
-    limit = Limiter(200, per_key=Adaptive())
-    transport = AsyncTransport(limit, httpx.MockTransport(server), RETRY)
+    transport = AsyncTransport(Limiter(200, **options), httpx.MockTransport(server), RETRY)
     async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
-        outcomes = await map_settled(client.get, map(str, ITEMS), concurrency=1000)
-    assert [each.unwrap().status_code for each in outcomes] == expected and now() < 150
+        outcomes = await map_settled(client.get, map(str, ITEMS), concurrency=concurrency)
+    statuses = [each.value.status_code if isinstance(each, Value) else 502 for each in outcomes]
+    assert statuses == expected and now() < seconds
+
+
+@pytest.mark.parametrize("way", ["map", "queue"])
+async def test_so_does_a_wrapped_function(clock, way):
+    async def job(item):
+        await anyio.sleep(0.1)
+        if 100 <= item < 200:
+            raise ConnectionError
+        served.append(item)
+
+    served, limited = [], Limiter(breaker=Breaker(ConnectionError))(job, retry=RETRY)
+    if way == "map":
+        await map_settled(limited, range(400))
+    else:
+        async with Queue(concurrency=32, on_error=lambda *_: None) as queue:
+            for item in range(400):
+                queue.add(limited, item)
+    assert sorted(served) == [*range(100), *range(200, 400)]
+
+
+async def test_a_dead_server_behind_a_wrapped_function_still_ends_the_batch(clock):
+    async def job(item):
+        calls.append(item)
+        await anyio.sleep(0.01)
+        raise ConnectionError
+
+    calls, limit = [], Limiter(breaker=Breaker(ConnectionError))
+    outcomes = await map_settled(limit(job, retry=RETRY), range(10_000))
+    assert {type(each.error) for each in outcomes} == {Rejected}
+    assert 300 < now() < 362 and len(calls) < 200
+
+
+async def test_good_items_that_failed_in_an_outage_are_found_among_the_bad(clock):
+    async def job(item):
+        await anyio.sleep(0.1)
+        if item < 100 or item >= 150 or now() < 5:
+            raise ConnectionError
+
+    limit = Limiter(250, breaker=Breaker(ConnectionError))
+    outcomes = await map_settled(job, range(250), limiter=limit, retry=RETRY)
+    assert [n for n, each in enumerate(outcomes) if isinstance(each, Value)] == [*range(100, 150)]

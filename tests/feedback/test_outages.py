@@ -399,3 +399,64 @@ async def test_a_breaker_can_count_refusals(clock):
     server, limit = Server(1, 100, RetryAfter(1)), Limiter(32, breaker=Breaker((DOWN, RetryAfter)))
     await for_each(server, range(1000), limiter=limit, retry=Retry(3))
     assert len(server.dead_calls) < 200
+
+
+async def test_probes_that_hang_in_every_slot_do_not_make_it_give_up(clock):
+    async def job(item):
+        if 1 < now() < 100:  # only probes go then
+            await anyio.sleep(1000)
+            raise DOWN
+        return await server(item)
+
+    server, limit = Server(0, 100), Limiter(2, breaker=BREAKER)
+    assert await map_concurrent(job, range(50), limiter=limit, retry=Retry(3)) == list(range(50))
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_it_does_not_give_up_on_a_server_whose_calls_take_longer_than_give_up(clock, way):
+    async def job(item):
+        await server(item)
+        await anyio.sleep(600)
+
+    server = Server(0, 30)
+    await for_each(job, range(100), retry=Retry(3), **WAYS[way]())
+
+
+async def test_it_waits_no_more_than_an_hour_for_probes_that_never_end(clock):
+    async def job(item):
+        await anyio.sleep(0.01 if now() < 1 else math.inf)
+        raise DOWN
+
+    with pytest.raises(Rejected):
+        await for_each(job, range(50), limiter=Limiter(2, breaker=BREAKER), retry=Retry(3))
+    assert 3900 < now() < 3901
+
+
+async def test_the_last_items_are_not_lost_to_a_second_outage(clock):
+    """Each has failed once while others were served, as a bad item would."""
+
+    async def job(item):
+        await anyio.sleep(0.1)
+        if 10 < now() < 30 or (item in victims and now() > 30 and not second):
+            second.append(now()) if now() > 30 else victims.add(item)
+            raise DOWN
+        if second and now() < second[0] + 60:
+            raise DOWN
+
+    victims, second = set(), []
+    retry = Retry(4, backoff=lambda attempt, error: 100 if attempt == 1 else 0.1)
+    await for_each(job, range(3300), limiter=Limiter(32, breaker=Breaker(DOWN)), retry=retry)
+    assert second
+
+
+async def test_failing_fast_while_a_hung_call_keeps_the_probe_from_its_slot(clock):
+    limit = Limiter(2, breaker=Breaker(DOWN, failures=1, give_up=0))
+    async with background() as tasks:
+        await tasks.start("hung", limit.run, anyio.sleep, 100)
+        await tasks.start("down", limit.run, Server())
+        await anyio.sleep(2)
+        limit.concurrency = 1
+        for n in range(5):
+            await tasks.start(n, limit.run, echo)
+        await anyio.sleep(0.01)
+        assert [type(tasks.errors.get(n)) for n in range(5)].count(Rejected) == 4
