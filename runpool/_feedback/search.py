@@ -16,7 +16,7 @@ from __future__ import annotations
 from math import exp, inf, sqrt
 from typing import NamedTuple
 
-from .round import Round
+from .round import INSTANT, Round
 
 FIRST_LIMIT = 4  # few servers mind this many, and it is only six doublings from 256
 LEAST_LIMIT = 2  # at 1, a call that hangs would stop all others, and the search with them
@@ -121,7 +121,8 @@ class Search:
         in_use = peak > level / 2
         worried = load > (QUEUED + CAUTION * error if doubling and in_use else SWAMPED)
         worried = worried or (in_use and level < SHRUNK * self._highest)
-        if worried or (self._rounds_to_check <= 0 and peak >= self.limit):
+        could_be_quicker = QUICKER * run_time > INSTANT
+        if worried or (self._rounds_to_check <= 0 and peak >= self.limit and could_be_quicker):
             self._check = Check(level, run_time, level / run_time, drained=False)
             return min(level, peak) * (DEEP_CHECK if worried and not doubling else 0.5)
         headroom = HEADROOM * sqrt(level)

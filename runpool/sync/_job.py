@@ -42,6 +42,7 @@ class ThreadJob:
         self._outer_jobs = tuple(here.jobs)
         self._begun = 0  # attempts that the loop has let go ahead
         self._taken = 0  # of those, how many the thread has seen
+        self._told_of_end = False
 
     # On the loop
 
@@ -111,6 +112,7 @@ class ThreadJob:
     def end(self, error: BaseException | None) -> None:
         """End a block. Subscribers have been told by the time that this returns."""
         self._loop.post(self._ended, error)
+        self._told_of_end = True
         self._leave(
             wait=error is not None or bool(self.record.submitter.scheduler.reporter.listening)
         )
@@ -127,7 +129,7 @@ class ThreadJob:
 
     def let_go(self) -> None:
         """End the job if it is not over, without waiting."""
-        if not self._errand.done:
+        if not (self._told_of_end or self._errand.done):
             self._loop.post(self._ended, None)
 
     def give_up(self) -> None:
