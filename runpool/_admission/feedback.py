@@ -42,9 +42,9 @@ class Failure(NamedTuple):
 class Feedback:
     __slots__ = (
         "_calls",
+        "_first_probe",
         "_key_failed",
         "_key_served",
-        "_probed",
         "_probes",
         "adaptive",
         "announced",
@@ -70,7 +70,7 @@ class Feedback:
         self.adaptive: Adaptive | None = None
         self.tuner: Tuner | None = None
         self._probes = 0  # taken from the bench
-        self._probed: set[Ticket] = set()  # those of them that this outage has sent back to it
+        self._first_probe = math.inf  # its `sent`, while the circuit is open
         self.paced = False  # whether the tuner's `next_start` may be still to come
         self.last_error: Exception | None = None  # while the circuit is open
         self._calls: dict[Ticket, int] = {}  # the tuner's number for each ticket that it has let in
@@ -104,9 +104,9 @@ class Feedback:
         return refusal
 
     def spares(self, ticket: Ticket, came_at: float, now: float) -> bool:
-        """Whether a ticket may wait although the circuit has given up. See its last look."""
-        is_new = ticket.nested and ticket.attempt == 1 and ticket.may_wait
-        return is_new and self.circuit.owes_a_look(came_at, now)
+        """Whether a ticket may wait after the circuit has given up. `circuit.py` says why."""
+        qualifies = ticket.nested and ticket.attempt == 1 and ticket.may_wait
+        return qualifies and self.circuit.owes_a_look(came_at, now)
 
     # When
 
@@ -126,22 +126,22 @@ class Feedback:
     def next_from_bench(self) -> Ticket:
         """Pick a probe, of one of two kinds. None goes twice until all have gone.
 
-        The latest that has never run gets past a run of bad items. One that has failed before gets
-        its chance to be acquitted: under a slow quota, only probes succeed. The kinds take turns in
-        an order that never repeats, and so cannot fall into step with the quota.
+        The furthest that has never run gets past a run of bad items. One that has failed before can
+        show that it is not bad, and under a slow quota only probes succeed. The kinds take turns by
+        the Thue-Morse sequence, which never repeats, and so cannot fall into step with a quota.
         """
         self._probes += 1
-        self._probed &= self.benched.keys()
-        fresh = [ticket for ticket in self.benched if ticket not in self._probed]
+        fresh = self._never_probed()
         tried = [ticket for ticket in fresh if ticket.attempt > 1]
         if len(tried) < len(fresh) and (self._probes.bit_count() % 2 or not tried):
-            probe = next(ticket for ticket in reversed(fresh) if ticket.attempt == 1)
-        elif tried:  # the bad ones may be all together
-            probe = tried[int(self._probes * _GOLDEN % 1 * len(tried))]
-        else:
-            probe = next(iter(self.benched))
-        self._probed.add(probe)
-        return probe
+            untried = (ticket for ticket in reversed(fresh) if ticket.attempt == 1)
+            return max(untried, key=lambda ticket: ticket.index or 0)
+        if tried:  # from all over, since bad items may be side by side
+            return tried[int(self._probes * _GOLDEN % 1 * len(tried))]
+        return next(iter(self.benched))
+
+    def _never_probed(self) -> list[Ticket]:
+        return [each for each in self.benched if getattr(each, "sent", 0) < self._first_probe]
 
     def next_look(self, now: float) -> float:
         """When time alone will next give the scheduler something to do about this."""
@@ -163,7 +163,8 @@ class Feedback:
 
     def let_in(self, ticket: Ticket, now: float) -> None:
         if self.circuit.is_open:
-            self.circuit.started(ticket, now)
+            self._first_probe = min(self._first_probe, ticket.sent)
+            self.circuit.started(ticket, now, sum(t.attempt > 1 for t in self._never_probed()))
         if self.tuner is not None:
             if isinstance(scope := self.scope, KeyState):
                 in_flight = len(scope.holders)
@@ -183,14 +184,14 @@ class Feedback:
     def succeeded(self, ticket: Ticket, now: float, ends_outage: bool = False) -> None:
         if self.circuit.failed_at > -math.inf:
             self.circuit.succeeded()
-            self.last_error = None
-            self._probed.clear()
+            self.last_error, self._first_probe = None, math.inf
         if (tuner := self.tuner) is not None:
             self._key_served = hash(ticket.key)
             if ends_outage:
                 tuner.outage_ended(now)
             if (call := self._calls.pop(ticket, None)) is not None:
-                tuner.succeeded(call, ticket.started, now, id(ticket), ticket.attempt)  # type: ignore[arg-type]
+                job = getattr(ticket, "first_sent", 0)
+                tuner.succeeded(call, ticket.started, now, job, ticket.attempt)  # type: ignore[arg-type]
             if ticket.attempt > 2 and (failed := getattr(ticket, "failed_retry", {}).get(tuner)):
                 self.paced = True
                 tuner.acquitted(failed[0], now, failed[1])
@@ -232,9 +233,10 @@ class Feedback:
         if (call := self._calls.pop(ticket, None)) is None:
             return
         self.paced, timed_out = True, isinstance(failure.error, TimeoutError)
+        job = getattr(ticket, "first_sent", 0)
         if failure.pause is not None or not may_retry:
             tuner.refused(call, now, failure.pause, timed_out)
-        elif not tuner.failed(call, now, timed_out, id(ticket), ticket.attempt):
+        elif not tuner.failed(call, now, timed_out, job, ticket.attempt):
             ticket.failed_retry = {**getattr(ticket, "failed_retry", {}), tuner: (call, timed_out)}
 
 

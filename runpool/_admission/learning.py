@@ -16,7 +16,7 @@ from .._values.pushback import Breaker
 from .feedback import Failure, Feedback
 from .keys import KeyState
 from .order import pending
-from .ticket import NOT_BEGUN, SUCCEEDED, WAITING, Counts, Submitter, Ticket
+from .ticket import BACKING_OFF, CANCELLED, NOT_BEGUN, SUCCEEDED, WAITING, Counts, Submitter, Ticket
 
 if TYPE_CHECKING:
     from .scheduler import Moves, Scheduler
@@ -95,12 +95,14 @@ class Learner:
         return self._latest_served if ticket.key_state is None else ticket.key_state.latest_served
 
     def had_outage_since(self, time: float) -> bool:
-        """Whether one has ended that was no run of bad items, for a retry has been served too."""
+        """Whether an outage has ended. Until a retry is served, it may have been bad items."""
         return min(self._outage_ended_at, self._retry_served_at) >= time
 
     def failed(self, ticket: Ticket, failure: Failure, may_retry: bool) -> None:
         """`ended` must follow."""
         now, in_outage = self._scheduler.clock.now(), self.open_circuit(ticket) is not None
+        if ticket.attempt == 1:
+            ticket.first_sent = getattr(ticket, "sent", 0)
         if failure.down and ticket.key_state is not None:
             self.feedback_of(ticket.key_state).down(ticket, failure, now)
         elif failure.down:
@@ -131,6 +133,7 @@ class Learner:
                     feedback.succeeded(ticket, now, ends_outage)
         else:
             began = now if ticket.started is None else ticket.started
+            began = -math.inf if state == CANCELLED else began  # that is no news of the server
             for feedback in feedbacks:
                 feedback.let_go(ticket)
                 feedback.circuit.ended(ticket, began, now)
@@ -184,7 +187,7 @@ class Learner:
         feedback.was_open = circuit.is_open
         self._scheduler.reporter.tell_circuit(feedback)
         if given_up := now >= circuit.gives_up_at:
-            self._turn_away(feedback, now)
+            self._give_up_on_waiting(feedback, now)
         if not circuit.is_open:
             for rejoin in list(feedback.benched.values()):
                 rejoin()
@@ -198,10 +201,13 @@ class Learner:
                 feedback.benched[feedback.next_from_bench()]()
         feedback.sifted_after = circuit.probes_failed
 
-    def _turn_away(self, feedback: Feedback, now: float) -> None:
-        """Refuse those that wait. If a probe is due, the latest stays, and may wait for a slot."""
-        waiting = sorted(self._not_begun(feedback), key=attrgetter("since"))
-        for ticket in waiting[:-1] if feedback.circuit.allows_at <= now else waiting:
+    def _give_up_on_waiting(self, feedback: Feedback, now: float) -> None:
+        """If a probe is due, one ticket stays to be it, and keeps its place in line for a slot."""
+        waiting = sorted(self._not_begun(feedback), key=attrgetter("place"))
+        if waiting and feedback.circuit.allows_at <= now:
+            ready = (t for t in waiting if t.state != BACKING_OFF and not t.submitter.paused)
+            waiting.remove(next(ready, waiting[-1]))
+        for ticket in waiting:
             if not feedback.spares(ticket, ticket.since, now):
                 self._moves.withdraw(ticket, feedback.refusal(), now)
 

@@ -69,6 +69,7 @@ class Ticket:
         "entry",
         "error",
         "failed_retry",
+        "first_sent",
         "index",
         "kept_place",
         "key",
@@ -94,6 +95,7 @@ class Ticket:
 
     seq: int  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
     sent: int  # the `Learner`'s number for this attempt, if there was one when it was let in
+    first_sent: int  # that of its first attempt, once it has failed. A tuner knows the job by it.
     # For each tuner that has yet to count a failed retry: the latest, and whether it timed out
     failed_retry: dict[Tuner, tuple[int, bool]]
     kept_place: bool  # from its second attempt: whether that has the `seq` of the one before

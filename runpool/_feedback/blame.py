@@ -25,10 +25,11 @@ FAILED_RETRIES = 8
 ACQUITTALS = 3  # then so many must come between cuts. One may have failed by chance.
 
 # A server is *swamped* if this share of first attempts fail, or so many attempts for each success.
-SWAMPED_SHARE, SWAMPED_SETBACKS = 0.7, 1
+SWAMPED_SHARE, SWAMPED_FAILURES = 0.7, 1
 
 FIRSTS, SUCCESSES = 10, 30  # about how many of each the averages are over
-FIRST_SETBACKS = 0.5  # a guess, since a search begins by going too far
+FIRST_FAILURES = 0.5  # for each success: a guess, since a search begins by going too far
+MOST_FAILURES = 5  # that one job counts for, since it may have been the probe of a long outage
 
 # The *risk* is the chance that an attempt of a good item fails.
 LEAST_RISK = 0.07  # refusals come in bursts, so a quiet spell proves little
@@ -81,9 +82,9 @@ class Blame:
     __slots__ = (
         "_failed_retries",
         "_failing",
+        "_failures_per_success",
         "_firsts_failed",
         "_lulls",
-        "_setbacks",
         "_successes",
         "has_acquitted",
     )
@@ -95,13 +96,14 @@ class Blame:
         self._firsts_failed = 0.0  # as a share of first attempts
         self._failed_retries = 0  # since the latest acquittal
         self._failing: dict[int, int] = {}  # the latest few to fail a retry, with `_successes` then
-        self._setbacks = FIRST_SETBACKS * (1 - 1 / SUCCESSES) ** successes  # failures per success
+        self._failures_per_success = FIRST_FAILURES * (1 - 1 / SUCCESSES) ** successes
         self._lulls = Lulls()
 
     def succeeded(self, job: int, attempt: int, now: float) -> None:
         self._successes += 1
         self._lulls.succeeded(now, acquitted=attempt > 1)
-        self._setbacks += (attempt - 1 - self._setbacks) / SUCCESSES
+        failures = min(attempt - 1, MOST_FAILURES)
+        self._failures_per_success += (failures - self._failures_per_success) / SUCCESSES
         if attempt == 1:
             self._firsts_failed -= self._firsts_failed / FIRSTS
         else:
@@ -128,7 +130,7 @@ class Blame:
 
     @property
     def is_swamped(self) -> bool:
-        return self._firsts_failed > SWAMPED_SHARE or self._setbacks > SWAMPED_SETBACKS
+        return self._firsts_failed > SWAMPED_SHARE or self._failures_per_success > SWAMPED_FAILURES
 
     @property
     def acquittals_needed(self) -> int:
@@ -137,7 +139,7 @@ class Blame:
 
     @property
     def _measured_risk(self) -> float:
-        return self._setbacks / (1 + self._setbacks)
+        return self._failures_per_success / (1 + self._failures_per_success)
 
     @property
     def share_refused(self) -> float:
@@ -149,7 +151,8 @@ class Blame:
         if len(failed_at) == 1 or is_too_soon(failed_at, trip):
             return True
         now, lulls = failed_at[-1], self._lulls
-        if now - lulls.began_at > LULLS * lulls.longest(failed_at[0], now) + PROOF_TRIPS * trip:
+        since = -inf if self.is_swamped else failed_at[0]  # then the last lull may be its fate too
+        if now - lulls.began_at > LULLS * lulls.longest(since, now) + PROOF_TRIPS * trip:
             risk = LEAST_RISK  # whatever load there was has gone, as at the end of a batch
         elif lulls.began_at <= failed_at[-2]:
             return True  # nobody else has got through either

@@ -36,9 +36,9 @@ class Circuit:
         "_failures",
         "_give_up",
         "_named_times",
+        "_news_as_of",
         "_opened_at",
         "_probe_due",
-        "_seen_down_at",
         "_to_open",
         "failed_at",
         "is_open",
@@ -50,7 +50,8 @@ class Circuit:
     def __init__(self, failures: int, give_up: float) -> None:
         self._to_open, self._give_up = failures, give_up
         self._opened_at = self._before_probe = self._probe_due = -math.inf
-        self._seen_down_at = -math.inf  # when it opened, or the latest call to fail since was sent
+        # When it opened or, if later, when the newest of the calls that have failed was sent
+        self._news_as_of = -math.inf
         self.succeeded()
 
     def succeeded(self) -> None:
@@ -67,7 +68,7 @@ class Circuit:
 
     @property
     def gives_up_at(self) -> float:
-        is_fresh = self._seen_down_at >= self._deadline - STALE
+        is_fresh = self._news_as_of >= self._deadline - STALE
         return self._deadline if is_fresh else self._deadline + LONGEST_SILENCE
 
     @property
@@ -76,7 +77,7 @@ class Circuit:
 
     def owes_a_look(self, came_at: float, now: float) -> bool:
         """Whether the last look spares a call that came then."""
-        return self._seen_down_at <= came_at and now < self.last_look_ends
+        return self._news_as_of <= came_at and now < self.last_look_ends
 
     def is_old_news(self, call: object, began: float | None) -> bool:
         """Whether it is open, and `call` was sent before that."""
@@ -87,13 +88,20 @@ class Circuit:
     def freshen(self, now: float) -> None:
         """A new call has come."""
         if self.is_open and now > max(self.allows_at, self.failed_at) + STALE:
-            self._opened_at = self._seen_down_at = self.next_probe = now
+            self._opened_at = self._news_as_of = self.next_probe = now
             self._deadline = now + self._give_up
 
-    def started(self, call: object, now: float) -> None:
-        """If it is open, `call` is the probe until `ended` or `undo`."""
+    def started(self, call: object, now: float, in_doubt: int) -> None:
+        """If it is open, `call` is the probe until `ended` or `undo`.
+
+        So many other jobs are `in_doubt`: they have failed, and have not been probes. All but one
+        may be bad items, so the probes come often enough to try each before giving up.
+        """
         if self.is_open:
-            gap = min(max((now - self._opened_at) * GAP_SHARE, FIRST_GAP), LONGEST_GAP)
+            gap = min((now - self._opened_at) * GAP_SHARE, LONGEST_GAP)
+            if in_doubt and now < self._deadline:
+                gap = min(gap, (self._deadline - now) / (in_doubt + 1))
+            gap = max(gap, FIRST_GAP)
             if self._deadline <= now < self.last_look_ends:
                 gap = FIRST_GAP
             self.probes_failed += self.probe is not None
@@ -107,7 +115,7 @@ class Circuit:
 
     def ended(self, call: object, began: float, now: float) -> None:
         """`call` ran, and did not succeed."""
-        self._seen_down_at = max(self._seen_down_at, began)
+        self._news_as_of = max(self._news_as_of, began)
         if call is self.probe:
             self.probe = None
         if now >= self.gives_up_at:  # or slow probes would leave no moment at which to refuse
@@ -126,6 +134,6 @@ class Circuit:
         self.failed_at = now
         enough = self._failures >= self._to_open or self._named_times >= _NAMED_TIMES_TO_OPEN
         if enough and not self.is_open:
-            self.is_open, self._opened_at, self._seen_down_at = True, now, now
+            self.is_open, self._opened_at, self._news_as_of = True, now, now
             self.next_probe = now + max(FIRST_GAP, pause or 0)
             self._deadline = now + (pause or 0) + self._give_up

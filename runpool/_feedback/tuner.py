@@ -46,10 +46,10 @@ class Tuner:
         "_stuck",
         "_successes",
         "_throttle",
-        "_trip",
         "_weight",
         "limit",
         "next_start",
+        "trip",
     )
 
     def __init__(self, low: int, high: int) -> None:
@@ -60,7 +60,7 @@ class Tuner:
         self._calls = self._successes = self._failures = 0
         self._proven = 0  # the most in flight at the start of a call that succeeded
         self._stuck = 0  # calls that had outlasted the last round when it ended
-        self._trip, self._weight = FIRST_TRIP, 1.0
+        self.trip, self._weight = FIRST_TRIP, 1.0
         self._blame: Blame | None = None
         self._has_overshot = False  # whether failures were ever put down to too high a limit
         self.limit = search.limit
@@ -78,7 +78,7 @@ class Tuner:
         if in_flight > self._round.peak:
             self._round.peak = in_flight
         if self._throttle:
-            self._throttle.started(now, self._trip)
+            self._throttle.started(now, self.trip)
             self.next_start = self._throttle.next_start
         # The number carries `in_flight` as its last digit, so that nothing is kept for each call.
         return calls * self._stride + in_flight
@@ -87,13 +87,13 @@ class Tuner:
         self, call: int, began: float, now: float, job: int = 0, attempt: int = 1
     ) -> None:
         call, crowd = divmod(call, self._stride)
-        took, trip = now - began, self._trip
+        took, trip = now - began, self.trip
         self._successes = successes = self._successes + 1
         memory = TRIP_CALLS + TRIPS * self.limit
         counted = took if took > SHORTEST_TRIP else SHORTEST_TRIP
         if counted > OUTLIER * trip:
             counted = OUTLIER * trip
-        self._trip += (counted - trip) / (successes if successes < memory else memory)
+        self.trip += (counted - trip) / (successes if successes < memory else memory)
         self._ended(call, took)
         if self._throttle:
             if self._blame:
@@ -139,17 +139,17 @@ class Tuner:
     def excuses(self, failed_at: list[float]) -> bool:
         """Whether the server may be why a job has `failed` at these times."""
         blame = self._blame
-        if blame is None:
+        if blame is None or self._calls == len(failed_at):  # no other job, and so no load
             return False
         if self._has_overshot or blame.has_acquitted or blame.in_doubt:
-            return blame.could_be_luck(failed_at, self._trip)
+            return blame.could_be_luck(failed_at, self.trip)
         # It is all that fails. That says much, unless the search has only just begun.
-        return self._calls < FIRST_CALLS and is_too_soon(failed_at, self._trip)
+        return self._calls < FIRST_CALLS and is_too_soon(failed_at, self.trip)
 
     @property
     def gap(self) -> float:
         """Seconds from one start to the next, or 0 if they are not paced."""
-        return self._throttle.gap(self._trip) if self._throttle else 0
+        return self._throttle.gap(self.trip) if self._throttle else 0
 
     def _lose(self, call: int) -> None:
         self._failures += 1
@@ -175,7 +175,7 @@ class Tuner:
             pause,
             timed_out,
             latest_call=self._calls,
-            trip=self._trip,
+            trip=self.trip,
             allowed=self._search.limit,
             acquittals_needed=acquittals_needed,
             certain=certain,
@@ -188,7 +188,7 @@ class Tuner:
         """Its circuit has closed after one or more probes had failed."""
         if self._throttle:
             in_doubt = self._blame is not None and self._blame.in_doubt
-            self._throttle.outage_ended(now, self._trip, in_doubt=in_doubt)
+            self._throttle.outage_ended(now, self.trip, in_doubt=in_doubt)
             self._publish()
 
     def _ended(self, call: int, took: float | None) -> None:

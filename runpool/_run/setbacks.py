@@ -17,7 +17,8 @@ from .._admission.ticket import RUNNING, Ticket
 from .._feedback.tuner import Tuner
 from .._values.retry import LONGEST_PAUSE
 
-_STARTS_SAT_OUT = (4, 7, 5, 8, 6)  # in turn
+_STARTS_SAT_OUT = (4, 7, 5, 8, 6)  # uneven, so as not to be in step again
+_LEAST_BACKOFF, _MOST_DOUBLINGS = 0.1, 8  # of attempts beyond the `Retry`'s: about its default
 
 
 class Setbacks:
@@ -66,7 +67,7 @@ class Setbacks:
     def _note_overtaking(self, job: Ticket, learner: Learner) -> None:
         self._sent = min(self._sent, getattr(job, "sent", math.inf))
         if learner.latest_served(job) > self._sent:
-            # A good item may have failed in one outage, and not had its turn before the next.
+            # A good item may fail in one outage and again in the next, so that takes two times.
             self._suspicion += 0.5 if learner.had_outage_since(self._failed_at) else 1
             self._sent = getattr(job, "sent", math.inf)
 
@@ -81,15 +82,17 @@ class Setbacks:
         else:  # it looks like a bad item, so the earlier failures were its own too
             self.used, self._excused = self.used + self._excused + 1, 0
 
-    def least_delay(self, tuners: list[Tuner]) -> float:
-        """Just above a quota, every refusal can fall on one job, as it comes back in step with it.
-
-        So a job that keeps failing while others are served sits out a few starts.
-        """
-        if not (tuners and self._served and len(self._overloads) > 1):
-            return 0
-        starts = _STARTS_SAT_OUT[len(self._overloads) % len(_STARTS_SAT_OUT)]
-        return starts * max(each.gap for each in tuners)
+    def least_delay(self, tuners: list[Tuner], attempts: int) -> float:
+        """Seconds until the next attempt, however short the `Retry`'s back-off."""
+        failures, delay = len(self._overloads), 0.0
+        if tuners and failures >= attempts:  # the extra attempts are ours, and must not hammer
+            backoff = _LEAST_BACKOFF * 2 ** min(failures - attempts, _MOST_DOUBLINGS)
+            delay = max(backoff, *(each.trip for each in tuners))
+        if tuners and failures > 1 and self._served:
+            # Just above a quota, every refusal can fall on one job that comes back in step with it.
+            starts = _STARTS_SAT_OUT[failures % len(_STARTS_SAT_OUT)]
+            delay = max(delay, *(starts * each.gap for each in tuners))
+        return delay
 
     def count_refusal(self, pause: float, in_outage: bool) -> None:
         self._first_refused = min(self._first_refused, self._failed_at)

@@ -123,3 +123,49 @@ async def test_good_items_that_failed_in_an_outage_are_found_among_the_bad(clock
     limit = Limiter(250, breaker=Breaker(ConnectionError))
     outcomes = await map_settled(job, range(250), limiter=limit, retry=RETRY)
     assert [n for n, each in enumerate(outcomes) if isinstance(each, Value)] == [*range(100, 150)]
+
+
+@pytest.mark.parametrize("good", [0, 57, 130, 199])
+async def test_so_is_a_single_one(clock, good):
+    async def job(item):
+        await anyio.sleep(0.1)
+        if item != good or now() < 0.5:
+            raise ConnectionError
+
+    limit = Limiter(200, breaker=Breaker(ConnectionError))
+    outcomes = await map_settled(job, range(200), limiter=limit, retry=RETRY)
+    assert isinstance(outcomes[good], Value)
+
+
+@pytest.mark.parametrize("backoff", [0.1, 0, lambda attempt, error: 0.1])
+def test_a_batch_of_one_bad_item_gets_just_its_attempts(backoff):
+    assert play_batch(0, items=1, bad={0}, retry=Retry(3, backoff=backoff)).calls == [0, 0, 0]
+
+
+@pytest.mark.parametrize("backoff", [0.1, 0, lambda attempt, error: 0.1])
+def test_bad_items_do_not_hammer_a_server_whose_replies_are_slow(backoff):
+    bad, retry = range(20, 200, 40), Retry(3, backoff=backoff)
+    calls = play_batch(0, latency=30, items=200, bad=bad, retry=retry).calls
+    assert max(map(calls.count, bad)) <= 12
+
+
+def test_a_good_item_at_the_end_is_not_taken_for_bad_because_others_were():
+    options = {"items": 40, "chance": 0.02, "bad": scattered(85, 0.1, 40)}
+    assert not play_batch(85, "quota for each minute", 35 / 60, 0.058, **options).lost
+
+
+async def test_jobs_may_reach_the_limiter_out_of_order(clock):
+    async def job(item):
+        await anyio.sleep(item * 7 % 11 / 5)
+        await limit.run(call, item, retry=RETRY)
+
+    async def call(item):
+        await anyio.sleep(0.01)
+        if 50 <= item < 150:
+            raise ConnectionError
+
+    limit = Limiter(breaker=Breaker(ConnectionError))
+    outcomes = await map_settled(job, range(400))
+    assert [n for n, each in enumerate(outcomes) if not isinstance(each, Value)] == [
+        *range(50, 150)
+    ]

@@ -1,5 +1,6 @@
 """`Breaker`, and the same ride through an outage that `Adaptive` gives."""
 
+import contextlib
 import gc
 import itertools
 import math
@@ -460,3 +461,41 @@ async def test_failing_fast_while_a_hung_call_keeps_the_probe_from_its_slot(cloc
             await tasks.start(n, limit.run, echo)
         await anyio.sleep(0.01)
         assert [type(tasks.errors.get(n)) for n in range(5)].count(Rejected) == 4
+
+
+async def test_a_key_that_was_given_up_on_recovers_while_the_limiter_is_busy(clock):
+    async def busy():
+        while True:
+            await limit.run(anyio.sleep, 1, key="busy")
+
+    async def call():
+        with contextlib.suppress(DOWN, Rejected):
+            await limit.run(server, key="k")
+
+    server, limit = Server(0, 10), Limiter(4, breaker=Breaker(DOWN, failures=1, give_up=0))
+    async with anyio.create_task_group() as tasks:
+        for _ in range(12):
+            tasks.start_soon(busy)
+        while not server.served and now() < 20:
+            tasks.start_soon(call)
+            await anyio.sleep(0.3)
+        tasks.cancel_scope.cancel()
+    assert server.served
+
+
+async def test_a_cancelled_probe_is_no_evidence(clock):
+    async def job():
+        await server()
+        await anyio.sleep(600)
+
+    async def impatient():
+        await anyio.sleep(260)
+        with anyio.move_on_after(60):
+            await limit.run(job)
+
+    server, limit = Server(0, 30), Limiter(breaker=BREAKER)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(impatient)
+        for _ in range(20):
+            tasks.start_soon(limit(job, retry=Retry(3)))
+    assert limit.statistics().succeeded == 20
