@@ -23,6 +23,7 @@ from .._feedback.tuner import Tuner
 from .._values.pushback import FAILURES, GIVE_UP, Adaptive, Breaker
 from .._values.retry import LONGEST_PAUSE, is_overload, retry_afters
 from .keys import KeyState
+from .onset import Onset
 from .ticket import Counts, Submitter, Ticket
 
 _HEAD_START = 0.05  # seconds that jobs in line have to be the first probe, before one on the bench
@@ -53,6 +54,7 @@ class Feedback:
         "circuit",
         "last_error",
         "limit",
+        "onset",
         "paced",
         "scope",
         "sifted_after",
@@ -67,6 +69,7 @@ class Feedback:
         self.circuit = Circuit(
             *(breaker.failures, breaker.give_up) if breaker else (FAILURES, GIVE_UP)
         )
+        self.onset = None if breaker is None else Onset(breaker)
         self.adaptive: Adaptive | None = None
         self.tuner: Tuner | None = None
         self._probes = 0  # taken from the bench
@@ -141,7 +144,7 @@ class Feedback:
         return next(iter(self.benched))
 
     def _never_probed(self) -> list[Ticket]:
-        return [each for each in self.benched if getattr(each, "sent", 0) < self._first_probe]
+        return [each for each in self.benched if each.sent < self._first_probe]
 
     def next_look(self, now: float) -> float:
         """When time alone will next give the scheduler something to do about this."""
@@ -208,9 +211,9 @@ class Feedback:
         self.paced = tuner.next_start > now
         return self.paced or tuner.limit != self.limit
 
-    def down(self, ticket: Ticket, failure: Failure, now: float) -> None:
+    def down(self, ticket: Ticket, failure: Failure, now: float, opens: bool) -> None:
         began = now if ticket.started is None else ticket.started
-        self.circuit.failed(ticket, began, now, failure.pause)
+        self.circuit.failed(ticket, began, now, failure.pause, opens=opens)
         if self.circuit.is_open:
             self.last_error = failure.error
 

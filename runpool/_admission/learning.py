@@ -15,6 +15,7 @@ from .._base.line import is_in_line
 from .._values.pushback import Breaker
 from .feedback import Failure, Feedback
 from .keys import KeyState
+from .onset import Onset
 from .order import pending
 from .ticket import BACKING_OFF, CANCELLED, NOT_BEGUN, SUCCEEDED, WAITING, Counts, Submitter, Ticket
 
@@ -102,22 +103,48 @@ class Learner:
         """`ended` must follow."""
         now, in_outage = self._scheduler.clock.now(), self.open_circuit(ticket) is not None
         if ticket.attempt == 1:
-            ticket.first_sent = getattr(ticket, "sent", 0)
-        if failure.down and ticket.key_state is not None:
-            self.feedback_of(ticket.key_state).down(ticket, failure, now)
-        elif failure.down:
-            for feedback in self.feedbacks(ticket):
-                if feedback.breaker or feedback.circuit.is_open or feedback in failure.overloads:
-                    feedback.down(ticket, failure, now)
+            ticket.first_sent = ticket.sent
+        if failure.down:
+            self._note_down(ticket, failure, now)
         if not in_outage:  # else it says nothing about the limit
             for feedback in failure.overloads:
                 feedback.overloaded(ticket, failure, now, may_retry)
+
+    def _note_down(self, ticket: Ticket, failure: Failure, now: float) -> None:
+        if (key_state := ticket.key_state) is not None:
+            told = [self.feedback_of(key_state)]
+        else:
+            told = [
+                each
+                for each in self.feedbacks(ticket)
+                if each.breaker or each.circuit.is_open or each in failure.overloads
+            ]
+        opens = False
+        if failure.pause is None and (onset := self._onset(ticket)):
+            in_flight = (key_state or self._scheduler).holders
+            opens = onset.completes_run(ticket.sent, self.latest_served(ticket), in_flight)
+        for feedback in told:
+            feedback.down(ticket, failure, now, opens)
+
+    def _onset(self, ticket: Ticket) -> Onset | None:
+        """An `Adaptive` needs none, since it excuses the failures that may be the server's."""
+        feedback = (ticket.key_state or self._total).feedback
+        if feedback is None or any(each.tuner for each in self.feedbacks(ticket)):
+            return None
+        return feedback.onset
+
+    def keeps_back(self, ticket: Ticket, now: float) -> bool:
+        """Whether a ticket whose back-off is over is to wait a little more: see `onset.py`."""
+        if not (ticket.is_last and (ticket.key_state or self._scheduler).holders):
+            return False
+        onset = None if self.open_circuit(ticket) else self._onset(ticket)
+        return onset is not None and onset.keeps_back(ticket, self.latest_served(ticket), now)
 
     def ended(self, ticket: Ticket, state: str, now: float) -> list[Feedback]:
         """Return those that are to be heeded, once the ticket has let go of its slot."""
         feedbacks = self.feedbacks(ticket)
         if state == SUCCEEDED:
-            sent = getattr(ticket, "sent", 0)
+            sent = ticket.sent
             self._latest_served = max(self._latest_served, sent)
             if (key_state := ticket.key_state) is not None:
                 key_state.latest_served = max(key_state.latest_served, sent)
@@ -152,7 +179,7 @@ class Learner:
     def reuse(self, ticket: Ticket, now: float) -> bool:
         """A success and the next start in one. Return whether there is anything to commit."""
         changed = False
-        if (sent := getattr(ticket, "sent", 0)) > self._latest_served:
+        if (sent := ticket.sent) > self._latest_served:
             self._latest_served = sent
         ticket.sent = next(self._sent)
         for scope in (ticket.submitter, self._total):

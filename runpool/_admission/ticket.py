@@ -71,6 +71,7 @@ class Ticket:
         "failed_retry",
         "first_sent",
         "index",
+        "is_last",
         "kept_place",
         "key",
         "key_state",
@@ -94,11 +95,11 @@ class Ticket:
     nested = False  # whether it is a direct call from inside some other job
 
     seq: int  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
-    sent: int  # the `Learner`'s number for this attempt, if there was one when it was let in
-    first_sent: int  # that of its first attempt, once it has failed. A tuner knows the job by it.
+    first_sent: int  # the `sent` of its first attempt, if that failed. A tuner knows the job by it.
     # For each tuner that has yet to count a failed retry: the latest, and whether it timed out
     failed_retry: dict[Tuner, tuple[int, bool]]
     kept_place: bool  # from its second attempt: whether that has the `seq` of the one before
+    is_last: bool  # from its second attempt: whether a failure of this one would end it
     since: float  # when this attempt began to wait
     entry: Entry  # while it is WAITING: its place in a line
 
@@ -107,6 +108,7 @@ class Ticket:
         self.index = index
         self.state: str = NEW
         self.attempt = 1
+        self.sent = 0  # the `Learner`'s number for its latest attempt, if there was one by then
         self.error: BaseException | None = None  # once it has ended, why it did not succeed
         self.started: float | None = None  # when this attempt began, if known
         self.task: Task = None  # while it is RUNNING: the task that must finish it, if known

@@ -9,6 +9,7 @@ server may only be slow, and the jobs wait on as they would without a circuit.
 A map that is in front of the limiter, as with an HTTP transport, sends no new job while its own
 wait here. If those are all bad items, every probe fails. Giving up on them lets the next come, and
 for a short while, the *last look*, these are not refused until a probe sent after them has failed.
+The first to come get a few probes, since the bad items may be scattered and not a run.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ GAP_SHARE = 0.1
 STALE = 60.0
 LONGEST_SILENCE = 3600.0  # how much later it gives up if no probe ends
 LAST_LOOK = 0.2  # as a share of `give_up`
+FIRST_LOOK = 4  # probes
 PATIENCE = 60.0  # a probe that takes longer counts as failed, or one that hangs would be the last
 # A server that names a time refuses all that is in flight, even when it is healthy. So that counts
 # once, and only being refused again after the wait counts again. Three in a row open the circuit.
@@ -35,6 +37,7 @@ class Circuit:
         "_deadline",
         "_failures",
         "_give_up",
+        "_late_failures",
         "_named_times",
         "_news_as_of",
         "_opened_at",
@@ -58,6 +61,7 @@ class Circuit:
         self.is_open = False
         self.probe: object = None  # the call that is trying the server
         self.probes_failed = self._failures = self._named_times = 0
+        self._late_failures = 0  # of probes that were sent after the deadline
         self.failed_at = -math.inf  # the latest failure, if no success has followed it
         self.next_probe, self._deadline = -math.inf, math.inf
 
@@ -77,7 +81,8 @@ class Circuit:
 
     def owes_a_look(self, came_at: float, now: float) -> bool:
         """Whether the last look spares a call that came then."""
-        return self._news_as_of <= came_at and now < self.last_look_ends
+        among_first = came_at >= self._deadline and self._late_failures < FIRST_LOOK
+        return (among_first or self._news_as_of <= came_at) and now < self.last_look_ends
 
     def is_old_news(self, call: object, began: float | None) -> bool:
         """Whether it is open, and `call` was sent before that."""
@@ -89,7 +94,7 @@ class Circuit:
         """A new call has come."""
         if self.is_open and now > max(self.allows_at, self.failed_at) + STALE:
             self._opened_at = self._news_as_of = self.next_probe = now
-            self._deadline = now + self._give_up
+            self._deadline, self._late_failures = now + self._give_up, 0
 
     def started(self, call: object, now: float, in_doubt: int) -> None:
         """If it is open, `call` is the probe until `ended` or `undo`.
@@ -121,9 +126,15 @@ class Circuit:
         if now >= self.gives_up_at:  # or slow probes would leave no moment at which to refuse
             self.next_probe = max(self.next_probe, now + FIRST_GAP)
 
-    def failed(self, call: object, began: float, now: float, pause: float | None = None) -> None:
-        """`call` found the server down. `pause` is the time that it named, if it named one."""
+    def failed(
+        self, call: object, began: float, now: float, pause: float | None, *, opens: bool
+    ) -> None:
+        """`call` found the server down. `pause` is the time that it named, if it named one.
+
+        `opens` says that there is evidence enough, whatever has been counted here.
+        """
         self.probes_failed += call is self.probe
+        self._late_failures += began >= self._deadline
         self.ended(call, began, now)
         if self.is_open and pause:
             self.next_probe = max(self.next_probe, now + pause)
@@ -133,7 +144,7 @@ class Circuit:
             self._named_times += 1
         self.failed_at = now
         enough = self._failures >= self._to_open or self._named_times >= _NAMED_TIMES_TO_OPEN
-        if enough and not self.is_open:
+        if (enough or opens) and not self.is_open:
             self.is_open, self._opened_at, self._news_as_of = True, now, now
             self.next_probe = now + max(FIRST_GAP, pause or 0)
             self._deadline = now + (pause or 0) + self._give_up

@@ -65,11 +65,11 @@ class Setbacks:
         self._failed_at, self._successes = scheduler.clock.now(), successes
 
     def _note_overtaking(self, job: Ticket, learner: Learner) -> None:
-        self._sent = min(self._sent, getattr(job, "sent", math.inf))
+        self._sent = min(self._sent, job.sent or math.inf)
         if learner.latest_served(job) > self._sent:
             # A good item may fail in one outage and again in the next, so that takes two times.
             self._suspicion += 0.5 if learner.had_outage_since(self._failed_at) else 1
-            self._sent = getattr(job, "sent", math.inf)
+            self._sent = job.sent or math.inf
 
     def count_failure(self, tuners: list[Tuner]) -> None:
         """`tuners` are those to which the error is a sign of overload."""

@@ -102,6 +102,17 @@ async def test_so_does_a_wrapped_function(clock, way):
     assert sorted(served) == [*range(100), *range(200, 400)]
 
 
+async def test_the_next_jobs_are_not_all_refused_for_one_bad_item_among_them(clock):
+    async def job(item):
+        await anyio.sleep(0.1)
+        if item in bad:
+            raise ConnectionError
+
+    bad, limit = [*range(100, 132), 162, 163], Limiter(breaker=Breaker(ConnectionError))
+    outcomes = await map_settled(limit(job, retry=RETRY), range(400))
+    assert [n for n, each in enumerate(outcomes) if not isinstance(each, Value)] == bad
+
+
 async def test_a_dead_server_behind_a_wrapped_function_still_ends_the_batch(clock):
     async def job(item):
         calls.append(item)

@@ -1,0 +1,75 @@
+"""The start of an outage, when a `Breaker` has not yet seen enough to open."""
+
+import anyio
+import pytest
+from loops import now
+from outcome import Value
+
+from runpool import Breaker, Limiter, Retry, map_settled
+
+RETRY = Retry(3, jitter=False)
+
+
+async def batch(way, job, items, concurrency, **options):
+    limit = Limiter(concurrency, breaker=Breaker(ConnectionError, **options))
+    if way == "wrapper":
+        outcomes = await map_settled(limit(job, retry=RETRY), range(items))
+    else:
+        key = "host" if way == "key" else None
+        outcomes = await map_settled(job, range(items), limiter=limit, retry=RETRY, key=key)
+    return [n for n, each in enumerate(outcomes) if not isinstance(each, Value)]
+
+
+@pytest.mark.parametrize("way", ["map", "key", "wrapper"])
+@pytest.mark.parametrize("concurrency", [2, 3])
+async def test_few_jobs_that_fail_slowly_keep_an_attempt(clock, way, concurrency):
+    async def job(item):
+        down = 5 <= now() < 60
+        await anyio.sleep(1 + item % 3 / 10)
+        if down:
+            raise ConnectionError
+
+    assert await batch(way, job, 60, concurrency) == []
+
+
+@pytest.mark.parametrize("way", ["map", "key", "wrapper"])
+@pytest.mark.parametrize(("items", "concurrency"), [(200, 8), (200, 32), (48, 32)])
+async def test_a_server_that_finishes_slow_calls_while_it_refuses_new_ones(
+    clock, way, items, concurrency
+):
+    async def job(item):
+        if 1 <= now() < 60:
+            await anyio.sleep(0.01)
+            raise ConnectionError
+        await anyio.sleep(2 + item * 7 % 32)
+
+    assert await batch(way, job, items, concurrency) == []
+
+
+async def test_bad_items_among_slow_calls_get_just_their_attempts_and_open_nothing(clock, caplog):
+    async def job(item):
+        calls.append(item)
+        await anyio.sleep(0.01 if item in bad else 20 + item * 7 % 32)
+        if item in bad:
+            raise ConnectionError
+
+    calls, bad = [], range(40, 300, 4)
+    assert await batch("map", job, 300, 32) == [*bad]
+    assert len(calls) == 300 + 2 * len(bad) and not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("bad", "give_up", "last_attempt"), [({1}, 300, 5.3), ({1, 2}, 300, 60), ({1, 2}, 0, 0.3)]
+)
+async def test_how_long_a_last_attempt_waits_for_a_call_that_hangs(
+    clock, bad, give_up, last_attempt
+):
+    async def job(item):
+        calls.append(now())
+        if item in bad:
+            raise ConnectionError
+        await anyio.sleep(1000)
+
+    calls = []
+    await batch("map", job, 3, 3, give_up=give_up)
+    assert calls[-1] == pytest.approx(last_attempt, abs=0.5)
