@@ -139,9 +139,8 @@ class Feedback:
         if len(tried) < len(fresh) and (self._probes.bit_count() % 2 or not tried):
             untried = (ticket for ticket in reversed(fresh) if ticket.attempt == 1)
             return max(untried, key=lambda ticket: ticket.index or 0)
-        if tried:  # from all over, since bad items may be side by side
-            return tried[int(self._probes * _GOLDEN % 1 * len(tried))]
-        return next(iter(self.benched))
+        tried = tried or [*self.benched]  # from all over, since bad items may be side by side
+        return tried[int(self._probes * _GOLDEN % 1 * len(tried))]
 
     def _never_probed(self) -> list[Ticket]:
         return [each for each in self.benched if each.sent < self._first_probe]
@@ -191,7 +190,7 @@ class Feedback:
         if (tuner := self.tuner) is not None:
             self._key_served = hash(ticket.key)
             if ends_outage:
-                tuner.outage_ended(now)
+                tuner.outage_ended(now, now - self.circuit.opened_at)
             if (call := self._calls.pop(ticket, None)) is not None:
                 job = getattr(ticket, "first_sent", 0)
                 tuner.succeeded(call, ticket.started, now, job, ticket.attempt)  # type: ignore[arg-type]

@@ -85,6 +85,7 @@ class Blame:
         "_failures_per_success",
         "_firsts_failed",
         "_lulls",
+        "_served_from",
         "_successes",
         "has_acquitted",
     )
@@ -98,9 +99,11 @@ class Blame:
         self._failing: dict[int, int] = {}  # the latest few to fail a retry, with `_successes` then
         self._failures_per_success = FIRST_FAILURES * (1 - 1 / SUCCESSES) ** successes
         self._lulls = Lulls()
+        self._served_from = -inf  # when the newest of the calls that have succeeded began
 
-    def succeeded(self, job: int, attempt: int, now: float) -> None:
+    def succeeded(self, job: int, attempt: int, began: float, now: float) -> None:
         self._successes += 1
+        self._served_from = max(self._served_from, began)
         self._lulls.succeeded(now, acquitted=attempt > 1)
         failures = min(attempt - 1, MOST_FAILURES)
         self._failures_per_success += (failures - self._failures_per_success) / SUCCESSES
@@ -154,8 +157,8 @@ class Blame:
         since = -inf if self.is_swamped else failed_at[0]  # then the last lull may be its fate too
         if now - lulls.began_at > LULLS * lulls.longest(since, now) + PROOF_TRIPS * trip:
             risk = LEAST_RISK  # whatever load there was has gone, as at the end of a batch
-        elif lulls.began_at <= failed_at[-2]:
-            return True  # nobody else has got through either
+        elif lulls.began_at <= failed_at[-2] or self._served_from < failed_at[0]:
+            return True  # nobody else has got through either, but for older calls
         else:
             surge = 2 * self._firsts_failed - 1  # most fail, so too few are acquitted to measure by
             risk = max(self._measured_risk, surge, LEAST_RISK if self.has_acquitted else 0)

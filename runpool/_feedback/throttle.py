@@ -61,6 +61,10 @@ ROOM = 0.5
 SAME_COUNT, EARLY = 0.03, 1.15
 # With fewer successes than this between them, outages are a slow quota's or a run of bad items'.
 FEWEST_SERVED = 5
+# If one of those ends within this many gaps, when it took far longer to begin, it was the items: a
+# quota would hardly have been waiting for the probe. The cuts that they drew are undone, to a pace
+# of so many calls in the time that the outage lasted.
+BRIEF_GAPS, BRIEF_CALLS = 5, 100
 
 
 class Throttle:
@@ -252,11 +256,13 @@ class Throttle:
                 level = max(level * LEAST_KEPT, min(level, ABOVE_ACCEPTED * accepted))
         self._ceiling, self._safe_below = level, min(accepted, SAFE * level)
 
-    def outage_ended(self, now: float, trip: float, *, in_doubt: bool) -> None:
+    def outage_ended(self, now: float, lasted: float, trip: float, *, in_doubt: bool) -> None:
         served, before, period = self._served, self._served_before, now - self._back_at
         self._served, self._served_before, self._back_at = 0, served, now
         self._descent = Descent()
         if served < FEWEST_SERVED and period < inf:
+            if lasted < BRIEF_GAPS * self.gap(trip):
+                self._go_back_to(trip * BRIEF_CALLS / max(lasted, 1), now)
             return
         if not self._since_cut and self._before_cut > self._window:  # the outage caused that cut
             self._window = self._bottom = self._before_cut

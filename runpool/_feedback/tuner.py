@@ -97,7 +97,7 @@ class Tuner:
         self._ended(call, took)
         if self._throttle:
             if self._blame:
-                self._blame.succeeded(job, attempt, now)
+                self._blame.succeeded(job, attempt, began, now)
             self._throttle.succeeded(call, crowd, now, self._search.limit, attempt)
             self._publish()
         elif crowd > self._proven:
@@ -184,11 +184,11 @@ class Tuner:
         self._publish()
         return ours
 
-    def outage_ended(self, now: float) -> None:
+    def outage_ended(self, now: float, lasted: float) -> None:
         """Its circuit has closed after one or more probes had failed."""
         if self._throttle:
             in_doubt = self._blame is not None and self._blame.in_doubt
-            self._throttle.outage_ended(now, self.trip, in_doubt=in_doubt)
+            self._throttle.outage_ended(now, lasted, self.trip, in_doubt=in_doubt)
             self._publish()
 
     def _ended(self, call: int, took: float | None) -> None:

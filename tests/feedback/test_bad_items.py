@@ -102,6 +102,34 @@ async def test_so_does_a_wrapped_function(clock, way):
     assert sorted(served) == [*range(100), *range(200, 400)]
 
 
+@pytest.mark.parametrize("seed", range(4))
+async def test_a_run_of_bad_items_after_an_outage_is_not_taken_for_a_slow_quota(clock, seed):
+    async def job(item):
+        if 1.5 <= now() < 30 or 40 + seed * 20 <= item < 300:
+            await anyio.sleep(0.01)
+            raise ConnectionError
+        await anyio.sleep(0.2 + item * 7 % 11 / 25)
+        served.append(item)
+
+    served, adaptive = [], Adaptive(max=32, on=ConnectionError)
+    async with Queue(concurrency=adaptive, retry=RETRY, on_error=lambda *_: None) as queue:
+        for item in range(800):
+            queue.add(job, item)
+    assert len(served) == 540 + seed * 20 and now() < 900  # not hours
+
+
+@pytest.mark.parametrize("first", range(0, 20, 2))
+async def test_probes_that_go_twice_are_not_all_from_one_run_of_bad_items(clock, first):
+    async def job(item):
+        await anyio.sleep(0.01)
+        if now() < 240 or item in bad:
+            raise ConnectionError
+
+    bad, limit = range(first, first + 10), Limiter(2, breaker=Breaker(ConnectionError))
+    outcomes = await map_settled(job, range(30), limiter=limit, retry=RETRY)
+    assert sum(isinstance(each, Value) for each in outcomes) == 20
+
+
 async def test_the_next_jobs_are_not_all_refused_for_one_bad_item_among_them(clock):
     async def job(item):
         await anyio.sleep(0.1)

@@ -1,11 +1,13 @@
-"""The start of an outage, when a `Breaker` has not yet seen enough to open."""
+"""The start of an outage, when too few calls have failed to open a breaker."""
+
+import random
 
 import anyio
 import pytest
 from loops import now
 from outcome import Value
 
-from runpool import Breaker, Limiter, Retry, map_settled
+from runpool import Adaptive, Breaker, Limiter, Retry, map_settled
 
 RETRY = Retry(3, jitter=False)
 
@@ -73,3 +75,16 @@ async def test_how_long_a_last_attempt_waits_for_a_call_that_hangs(
     calls = []
     await batch("map", job, 3, 3, give_up=give_up)
     assert calls[-1] == pytest.approx(last_attempt, abs=0.5)
+
+
+@pytest.mark.parametrize("seed", range(50, 65))
+async def test_an_adaptive_does_not_take_older_successes_for_a_sign_of_a_bad_item(clock, seed):
+    async def job(item):
+        if 25 <= now() < 60:
+            await anyio.sleep(0.01)
+            raise ConnectionError
+        await anyio.sleep(rng.uniform(0.5, 1.5))
+
+    rng, adaptive = random.Random(seed), Adaptive(max=32, on=ConnectionError)
+    outcomes = await map_settled(job, range(900), concurrency=adaptive, retry=RETRY)
+    assert all(isinstance(each, Value) for each in outcomes)

@@ -201,7 +201,7 @@ def test_an_outage_leaves_the_pace_as_it_was():
     caller.run(server, 3000)
     caller.run(lambda caller: None, 25)
     caller.now += 20
-    caller.tuner.outage_ended(caller.now)
+    caller.tuner.outage_ended(caller.now, 30)
     assert caller.run(server, 80) > 0.89 * 40
 
 
@@ -267,7 +267,7 @@ def test_an_outage_leaves_the_limit_near_where_it_was():
     caller.run(boundless, 1000)
     caller.run(lambda caller: None, 300)
     caller.now += 30
-    caller.tuner.outage_ended(caller.now)
+    caller.tuner.outage_ended(caller.now, 30)
     assert caller.tuner.next_start <= caller.now and caller.tuner.limit > 70
     assert caller.run(boundless, 1000) > 70
 
@@ -280,7 +280,7 @@ def test_the_same_count_between_outages_is_spread_over_their_period():
         while caller.flying:
             caller.run(boundless, 1, most=0)
         caller.now = 60 * minute
-        caller.tuner.outage_ended(caller.now)
+        caller.tuner.outage_ended(caller.now, 30)
     assert 10 < caller.run(lambda caller: 0.05, 500) < 12
 
 
@@ -321,7 +321,7 @@ def test_the_limit_keeps_its_bounds(low, room, spells, seed):
             call, began = flying.pop(rng.randrange(len(flying)))
             ending = rng.choice(endings)
             if ending == "back":
-                tuner.outage_ended(now)
+                tuner.outage_ended(now, 30)
             if ending in ("ok", "back"):
                 tuner.succeeded(call, began, now)
             elif ending == "drop":
