@@ -88,3 +88,14 @@ async def test_an_adaptive_does_not_take_older_successes_for_a_sign_of_a_bad_ite
     rng, adaptive = random.Random(seed), Adaptive(max=32, on=ConnectionError)
     outcomes = await map_settled(job, range(900), concurrency=adaptive, retry=RETRY)
     assert all(isinstance(each, Value) for each in outcomes)
+
+
+@pytest.mark.parametrize("way", ["map", "key", "wrapper"])
+@pytest.mark.parametrize(("concurrency", "failures"), [(1, 10), (2, 50)])
+async def test_a_map_reads_on_until_there_can_be_enough_failures(clock, way, concurrency, failures):
+    async def job(item):
+        await anyio.sleep(0.001 if 5 <= now() < 60 else 1)
+        if 5 <= now() < 60:
+            raise ConnectionError
+
+    assert await batch(way, job, 100, concurrency, failures=failures) == []
