@@ -8,7 +8,7 @@ from harness import table
 # isort: split
 from simulated_batches import drawn, play_batch
 
-SEEDS = range(30_000, 30_400)  # the constants were chosen on seeds below these
+SEEDS = range(40_000, 40_400)  # the constants were chosen on seeds below these
 SHARES = [0, 0.02, 0.1, 0.33]
 
 

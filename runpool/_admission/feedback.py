@@ -137,8 +137,7 @@ class Feedback:
         fresh = self._never_probed()
         tried = [ticket for ticket in fresh if ticket.attempt > 1]
         if len(tried) < len(fresh) and (self._probes.bit_count() % 2 or not tried):
-            untried = (ticket for ticket in reversed(fresh) if ticket.attempt == 1)
-            return max(untried, key=lambda ticket: ticket.index or 0)
+            return _furthest([ticket for ticket in fresh if ticket.attempt == 1])
         tried = tried or [*self.benched]  # from all over, since bad items may be side by side
         return tried[int(self._probes * _GOLDEN % 1 * len(tried))]
 
@@ -190,7 +189,7 @@ class Feedback:
         if (tuner := self.tuner) is not None:
             self._key_served = hash(ticket.key)
             if ends_outage:
-                tuner.outage_ended(now, now - self.circuit.opened_at)
+                tuner.outage_ended(now, now - self.circuit.down_since)
             if (call := self._calls.pop(ticket, None)) is not None:
                 job = getattr(ticket, "first_sent", 0)
                 tuner.succeeded(call, ticket.started, now, job, ticket.attempt)  # type: ignore[arg-type]
@@ -235,11 +234,19 @@ class Feedback:
         if (call := self._calls.pop(ticket, None)) is None:
             return
         self.paced, timed_out = True, isinstance(failure.error, TimeoutError)
-        job = getattr(ticket, "first_sent", 0)
         if failure.pause is not None or not may_retry:
             tuner.refused(call, now, failure.pause, timed_out)
-        elif not tuner.failed(call, now, timed_out, job, ticket.attempt):
+        elif not tuner.failed(call, now, timed_out, ticket.first_sent, ticket.attempt):
             ticket.failed_retry = {**getattr(ticket, "failed_retry", {}), tuner: (call, timed_out)}
+
+
+def _furthest(tickets: list[Ticket]) -> Ticket:
+    """The latest to come, or one beyond it in the same input: jobs may come out of order."""
+    latest = tickets[-1]
+    if latest.index is None:
+        return latest
+    alike = (each for each in reversed(tickets) if each.submitter is latest.submitter)
+    return max(alike, key=lambda each: each.index or 0)
 
 
 def judge(error: Exception, feedbacks: list[Feedback], suspect: bool, overloaded: bool) -> Failure:

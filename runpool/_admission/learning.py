@@ -102,7 +102,7 @@ class Learner:
     def failed(self, ticket: Ticket, failure: Failure, may_retry: bool) -> None:
         """`ended` must follow."""
         now, in_outage = self._scheduler.clock.now(), self.open_circuit(ticket) is not None
-        if ticket.attempt == 1:
+        if ticket.attempt == 1 or not hasattr(ticket, "first_sent"):  # we may be newer than it
             ticket.first_sent = ticket.sent
         if failure.down:
             self._note_down(ticket, failure, now)
@@ -122,7 +122,7 @@ class Learner:
         opens = False
         if failure.pause is None and (onset := self._onset(ticket)):
             in_flight = (key_state or self._scheduler).holders
-            opens = onset.completes_run(ticket.sent, self.latest_served(ticket), in_flight)
+            opens = onset.completes_run(ticket, self.latest_served(ticket), in_flight)
         for feedback in told:
             feedback.down(ticket, failure, now, opens)
 
@@ -133,12 +133,20 @@ class Learner:
             return None
         return feedback.onset
 
-    def keeps_back(self, ticket: Ticket, now: float) -> bool:
-        """Whether a ticket whose back-off is over is to wait a little more: see `onset.py`."""
-        if not (ticket.is_last and (ticket.key_state or self._scheduler).holders):
+    def may_keep_back(self, ticket: Ticket) -> bool:
+        """Asked as it fails. It must not wait for a slot that its own caller holds."""
+        if ticket.has_max_wait or self._onset(ticket) is None:
             return False
-        onset = None if self.open_circuit(ticket) else self._onset(ticket)
-        return onset is not None and onset.keeps_back(ticket, self.latest_served(ticket), now)
+        holders = (ticket.key_state or self._scheduler).holders
+        return not any(each is not ticket and self._is_called_by(each) for each in holders)
+
+    def kept_back_until(self, ticket: Ticket, now: float) -> float:
+        """For a ticket whose back-off is over: see `onset.py`. `now` lets it go."""
+        in_flight = (ticket.key_state or self._scheduler).holders
+        onset = self._onset(ticket) if ticket.may_keep_back else None
+        if onset is None or not in_flight or self.open_circuit(ticket):
+            return now
+        return onset.next_look(ticket, self.latest_served(ticket), now)
 
     def ended(self, ticket: Ticket, state: str, now: float) -> list[Feedback]:
         """Return those that are to be heeded, once the ticket has let go of its slot."""
@@ -160,7 +168,8 @@ class Learner:
                     feedback.succeeded(ticket, now, ends_outage)
         else:
             began = now if ticket.started is None else ticket.started
-            began = -math.inf if state == CANCELLED else began  # that is no news of the server
+            if state == CANCELLED and len((ticket.key_state or self._scheduler).holders) > 1:
+                began = -math.inf  # no news: the others may yet show that the server is only slow
             for feedback in feedbacks:
                 feedback.let_go(ticket)
                 feedback.circuit.ended(ticket, began, now)

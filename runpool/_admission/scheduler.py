@@ -36,7 +36,6 @@ from .feedback import Feedback
 from .keys import Keys
 from .learning import Learner
 from .limits import ASKED, GRANT, KEY_BUSY, NO_SLOT, Answer, Limits
-from .onset import LOOK_AGAIN
 from .order import Order, pending
 from .reporting import Reporter
 from .ticket import (
@@ -462,9 +461,11 @@ class Scheduler:
         self, ticket: Ticket, error: BaseException | None, now: float, until: float, in_place: bool
     ) -> None:
         def arrive() -> None:
-            if self.learner is not None and self.learner.keeps_back(ticket, at := self.clock.now()):
-                submitter.backing_off[ticket] = self.timers.at(at + LOOK_AGAIN, arrive)
-                return
+            if self.learner is not None:
+                at = self.clock.now()
+                if (later := self.learner.kept_back_until(ticket, at)) > at:
+                    submitter.backing_off[ticket] = self.timers.at(later, arrive)
+                    return
             self._stop_backing_off(ticket)
             if not in_place:
                 ticket.seq = next(self._seq)

@@ -71,11 +71,11 @@ class Ticket:
         "failed_retry",
         "first_sent",
         "index",
-        "is_last",
         "kept_place",
         "key",
         "key_state",
         "lane",
+        "may_keep_back",
         "rank",
         "sent",
         "seq",
@@ -99,7 +99,7 @@ class Ticket:
     # For each tuner that has yet to count a failed retry: the latest, and whether it timed out
     failed_retry: dict[Tuner, tuple[int, bool]]
     kept_place: bool  # from its second attempt: whether that has the `seq` of the one before
-    is_last: bool  # from its second attempt: whether a failure of this one would end it
+    may_keep_back: bool  # once it has failed: whether its next attempt is as `onset.py` describes
     since: float  # when this attempt began to wait
     entry: Entry  # while it is WAITING: its place in a line
 
@@ -115,6 +115,10 @@ class Ticket:
         self.key_state: KeyState | None = None  # from submission to the end, if it has a key
         self.lane: Lane | None = None  # while it is WAITING at its key, not in its submitter's line
         self.charge: Charge | None = None  # while it is GRANTED or RUNNING under a local rate
+
+    @property
+    def has_max_wait(self) -> bool:
+        return False
 
     @property
     def id(self) -> Hashable:

@@ -154,7 +154,7 @@ class Blame:
         if len(failed_at) == 1 or is_too_soon(failed_at, trip):
             return True
         now, lulls = failed_at[-1], self._lulls
-        since = -inf if self.is_swamped else failed_at[0]  # then the last lull may be its fate too
+        since = -inf if self.is_swamped else failed_at[0]  # then every job must expect such lulls
         if now - lulls.began_at > LULLS * lulls.longest(since, now) + PROOF_TRIPS * trip:
             risk = LEAST_RISK  # whatever load there was has gone, as at the end of a batch
         elif lulls.began_at <= failed_at[-2] or self._served_from < failed_at[0]:

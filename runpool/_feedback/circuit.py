@@ -40,19 +40,21 @@ class Circuit:
         "_late_failures",
         "_named_times",
         "_news_as_of",
+        "_opened_at",
         "_probe_due",
         "_to_open",
+        "down_since",
         "failed_at",
         "is_open",
         "next_probe",
-        "opened_at",
         "probe",
         "probes_failed",
     )
 
     def __init__(self, failures: int, give_up: float) -> None:
         self._to_open, self._give_up = failures, give_up
-        self.opened_at = self._before_probe = self._probe_due = -math.inf
+        self._opened_at = self._before_probe = self._probe_due = -math.inf
+        self.down_since = -math.inf  # as `_opened_at`, but `freshen` leaves it alone
         # When it opened or, if later, when the newest of the calls that have failed was sent
         self._news_as_of = -math.inf
         self.succeeded()
@@ -87,23 +89,23 @@ class Circuit:
     def is_old_news(self, call: object, began: float | None) -> bool:
         """Whether it is open, and `call` was sent before that."""
         return (
-            self.is_open and call is not self.probe and (began is None or began <= self.opened_at)
+            self.is_open and call is not self.probe and (began is None or began <= self._opened_at)
         )
 
     def freshen(self, now: float) -> None:
         """A new call has come."""
         if self.is_open and now > max(self.allows_at, self.failed_at) + STALE:
-            self.opened_at = self._news_as_of = self.next_probe = now
+            self._opened_at = self._news_as_of = self.next_probe = now
             self._deadline, self._late_failures = now + self._give_up, 0
 
     def started(self, call: object, now: float, in_doubt: int) -> None:
         """If it is open, `call` is the probe until `ended` or `undo`.
 
-        So many other jobs are `in_doubt`: they have failed, and have not been probes. All but one
+        `in_doubt` counts the other jobs that have failed, and have not been probes. All but one
         may be bad items, so the probes come often enough to try each before giving up.
         """
         if self.is_open:
-            gap = min((now - self.opened_at) * GAP_SHARE, LONGEST_GAP)
+            gap = min((now - self._opened_at) * GAP_SHARE, LONGEST_GAP)
             if in_doubt and now < self._deadline:
                 gap = min(gap, (self._deadline - now) / (in_doubt + 1))
             gap = max(gap, FIRST_GAP)
@@ -145,6 +147,7 @@ class Circuit:
         self.failed_at = now
         enough = self._failures >= self._to_open or self._named_times >= _NAMED_TIMES_TO_OPEN
         if (enough or opens) and not self.is_open:
-            self.is_open, self.opened_at, self._news_as_of = True, now, now
+            self.is_open, self._opened_at, self._news_as_of = True, now, now
+            self.down_since = now
             self.next_probe = now + max(FIRST_GAP, pause or 0)
             self._deadline = now + (pause or 0) + self._give_up

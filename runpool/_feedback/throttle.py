@@ -61,9 +61,9 @@ ROOM = 0.5
 SAME_COUNT, EARLY = 0.03, 1.15
 # With fewer successes than this between them, outages are a slow quota's or a run of bad items'.
 FEWEST_SERVED = 5
-# If one of those ends within this many gaps, when it took far longer to begin, it was the items: a
-# quota would hardly have been waiting for the probe. The cuts that they drew are undone, to a pace
-# of so many calls in the time that the outage lasted.
+# It takes about ten gaps to fail often enough for an outage. If a probe from elsewhere in the input
+# then succeeds within BRIEF_GAPS, it was the items, not a quota that just happened to come due. The
+# cuts that they drew are undone, to a pace of BRIEF_CALLS in the time that the outage lasted.
 BRIEF_GAPS, BRIEF_CALLS = 5, 100
 
 

@@ -54,6 +54,10 @@ class Call(JobRecord):
     def still_waiting(self) -> bool:
         return self.state in PENDING
 
+    @property
+    def has_max_wait(self) -> bool:
+        return self.shed_by is None or self.shed_by.max_wait < math.inf
+
     def refusal(self) -> Exception | None:
         if self.may_wait:
             return None
@@ -69,7 +73,7 @@ class Callers:
     """Everyone who calls one limiter directly. To the scheduler they are one submitter."""
 
     def __init__(self, scheduler: Scheduler, max_pending: float, max_wait: float) -> None:
-        self._scheduler, self._max_pending, self._max_wait = scheduler, max_pending, max_wait
+        self._scheduler, self._max_pending, self.max_wait = scheduler, max_pending, max_wait
         # Where limits answer later, even a caller that finds a free slot is pending for a round
         # trip, and must not count as a waiter. So under these bounds nobody may wait at first, and
         # `shed_or_let_wait` decides about each caller once it is known that it would have to.
@@ -171,11 +175,11 @@ class Callers:
                     refusal = job.refusal()
                     scheduler.withdraw({} if refusal is None else {job: refusal})
                 elif (
-                    self._max_wait < math.inf
-                    and (job.may_wait or self._max_wait)  # 0 leaves time for the limits to answer
+                    self.max_wait < math.inf
+                    and (job.may_wait or self.max_wait)  # 0 leaves time for the limits to answer
                     and (timer is None or not is_in_line(timer))
                 ):
-                    timer = scheduler.withdraw_at(job.since + self._max_wait, job, self._too_long)
+                    timer = scheduler.withdraw_at(job.since + self.max_wait, job, self._too_long)
                 elif task in loop.held and task not in loop.waits and job.may_wait:
                     job.waker = waits.waker_for(loop, task)
                     can_finish = partial(deadlock.can_finish, job)
@@ -215,7 +219,7 @@ class Callers:
             job.guard = await new_guard(loop).__aenter__()
 
     def _too_long(self) -> Rejected:
-        return Rejected("waited", f"no slot came free within the max_wait of {self._max_wait:g} s")
+        return Rejected("waited", f"no slot came free within the max_wait of {self.max_wait:g} s")
 
     def end(
         self,

@@ -17,7 +17,7 @@ from .._admission.ticket import RUNNING, Ticket
 from .._feedback.tuner import Tuner
 from .._values.retry import LONGEST_PAUSE
 
-_STARTS_SAT_OUT = (4, 7, 5, 8, 6)  # uneven, so as not to be in step again
+_STARTS_SAT_OUT = (4, 7, 5, 8, 6)  # they vary, or the job could fall into step with a quota
 _LEAST_BACKOFF, _MOST_DOUBLINGS = 0.1, 8  # of attempts beyond the `Retry`'s: about its default
 
 
@@ -67,7 +67,7 @@ class Setbacks:
     def _note_overtaking(self, job: Ticket, learner: Learner) -> None:
         self._sent = min(self._sent, job.sent or math.inf)
         if learner.latest_served(job) > self._sent:
-            # A good item may fail in one outage and again in the next, so that takes two times.
+            # A good item may fail in one outage and again in the next, so an outage counts half.
             self._suspicion += 0.5 if learner.had_outage_since(self._failed_at) else 1
             self._sent = job.sent or math.inf
 

@@ -7,7 +7,7 @@ from loops import now
 from outcome import Value
 from simulated_batches import RETRY, drawn, play_batch, scattered
 
-from runpool import Adaptive, Breaker, Limiter, Queue, Rejected, Retry, map_settled
+from runpool import Adaptive, Breaker, Limiter, Queue, Rejected, Retry, map_concurrent, map_settled
 from runpool.httpx import AsyncTransport
 
 ITEMS = range(1500)
@@ -208,3 +208,19 @@ async def test_jobs_may_reach_the_limiter_out_of_order(clock):
     assert [n for n, each in enumerate(outcomes) if not isinstance(each, Value)] == [
         *range(50, 150)
     ]
+
+
+@pytest.mark.parametrize("way", ["map", "call"])
+async def test_one_maps_bad_items_do_not_take_every_probe(clock, way):
+    async def job(item):
+        await anyio.sleep(0.1)
+        if item >= 500:
+            raise ConnectionError
+
+    limit = Limiter(8, breaker=Breaker(ConnectionError))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: map_settled(job, range(600), limiter=limit, retry=RETRY))
+        await anyio.sleep(30)
+        await (limit.run(job, 0) if way == "call" else map_concurrent(job, [0, 1], limiter=limit))
+        assert now() < 60
+        tasks.cancel_scope.cancel()

@@ -7,6 +7,7 @@ import pytest
 from loops import now
 from outcome import Value
 
+import runpool
 from runpool import Adaptive, Breaker, Limiter, Retry, map_settled
 
 RETRY = Retry(3, jitter=False)
@@ -99,3 +100,36 @@ async def test_a_map_reads_on_until_there_can_be_enough_failures(clock, way, con
             raise ConnectionError
 
     assert await batch(way, job, 100, concurrency, failures=failures) == []
+
+
+@pytest.mark.parametrize("way", ["map", "key"])
+async def test_retries_of_a_few_bad_items_are_no_run_while_older_calls_succeed(clock, way):
+    async def job(item):
+        calls.append(item)
+        await anyio.sleep(0.01 if item >= 195 else seconds[item])
+        if item >= 195:
+            raise ConnectionError
+
+    calls, rng = [], random.Random(0)
+    seconds = [rng.uniform(1, 10) for _ in range(195)]
+    await batch(way, job, 200, 32)
+    assert len(calls) == 195 + 3 * 5 and now() < 60
+
+
+@pytest.mark.parametrize("case", ["max_wait", "another error", "inside a block"])
+async def test_last_attempts_that_are_not_kept_back(clock, case):
+    async def job():
+        if runpool.current_job().attempt < 3:
+            raise ValueError if case == "another error" else ConnectionError
+
+    max_wait = {"max_wait": 0.5} if case == "max_wait" else {}
+    limit = Limiter(10, breaker=Breaker(ConnectionError), **max_wait)
+    async with anyio.create_task_group() as tasks:
+        if case == "inside a block":
+            async with limit:
+                await limit.run(job, retry=RETRY)
+        else:
+            tasks.start_soon(limit.run, anyio.sleep, 100)
+            await anyio.sleep(0.01)
+            await limit.run(job, retry=RETRY)
+        assert now() < 1

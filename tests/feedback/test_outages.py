@@ -499,3 +499,28 @@ async def test_a_cancelled_probe_is_no_evidence(clock):
         for _ in range(20):
             tasks.start_soon(limit(job, retry=Retry(3)))
     assert limit.statistics().succeeded == 20
+
+
+async def test_it_gives_up_on_a_server_that_hangs_until_callers_leave(clock):
+    async def job():
+        if now() > 0.5:
+            await anyio.sleep_forever()
+        raise DOWN
+
+    limit = Limiter(breaker=Breaker(DOWN, failures=1, give_up=100))
+    with pytest.raises(DOWN):
+        await limit.run(job)
+    await anyio.sleep(1)
+
+    async def caller():
+        with anyio.move_on_after(20):
+            try:
+                await limit.run(job)
+            except Rejected:
+                tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        while now() < 200:
+            tasks.start_soon(caller)
+            await anyio.sleep(1)
+    assert now() < 125
