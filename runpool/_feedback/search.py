@@ -85,6 +85,10 @@ class Search:
         self._check: Check | None = None
         self._rounds_to_check = FIRST_CHECK
 
+    @property
+    def is_checking(self) -> bool:
+        return self._check is not None
+
     def round_size(self, peak: int) -> int:
         """`peak` is the most that were in flight lately, which may be far below the limit."""
         busy = min(self.limit, peak)

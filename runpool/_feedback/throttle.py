@@ -137,7 +137,10 @@ class Throttle:
             # A circuit's probe starts before its time, and must not run up a debt.
             self.next_start = max(min(self.next_start, now), now - slack) + trip / self._window
 
-    def succeeded(self, call: int, crowd: int, now: float, allowed: int, attempt: int) -> None:
+    def succeeded(
+        self, call: int, crowd: int, now: float, allowed: int, attempt: int, checking: bool
+    ) -> None:
+        """`checking` says that the search has lowered `allowed` only for a moment."""
         self._served += 1
         if attempt > 1:
             self._acquittals, self._acquitted_at = self._acquittals + 1, now
@@ -148,7 +151,7 @@ class Throttle:
         self._chance.safe_successes += self._is_safe(allowed)
         if crowd > self._proven and call > self._inflated_call:
             self._proven = crowd
-        if self._window < inf:
+        if self._window < (allowed if checking else inf):  # else this was no test of the window
             self._grow(now, allowed)
 
     def dropped(self, call: int, lost: float = 1) -> None:

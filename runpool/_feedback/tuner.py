@@ -98,7 +98,8 @@ class Tuner:
         if self._throttle:
             if self._blame:
                 self._blame.succeeded(job, attempt, began, now)
-            self._throttle.succeeded(call, crowd, now, self._search.limit, attempt)
+            search = self._search
+            self._throttle.succeeded(call, crowd, now, search.limit, attempt, search.is_checking)
             self._publish()
         elif crowd > self._proven:
             self._proven = crowd

@@ -196,6 +196,21 @@ def test_it_keeps_to_a_quota(rate, took):
     assert caller.run(server, 3000) > 0.93 * rate and caller.refused < 0.05 * 3000
 
 
+@pytest.mark.parametrize("calls", range(600, 1000, 40))
+def test_a_check_for_a_queue_does_not_end_the_pacing(calls):
+    caller, quota = Caller(), bucket(40, 0.3)
+    caller.run(quota, calls)
+    slow_until, gaps = caller.now + 2, []
+
+    def server(caller):
+        gaps.append(caller.tuner.gap)
+        took = quota(caller)
+        return took and took * (2.5 if caller.now < slow_until else 1)
+
+    caller.run(server, 600)
+    assert min(gaps) > 0
+
+
 def test_an_outage_leaves_the_pace_as_it_was():
     caller, server = Caller(), bucket(40, 0.3)
     caller.run(server, 3000)
