@@ -121,8 +121,7 @@ class Learner:
             ]
         opens = False
         if failure.pause is None and (onset := self._onset(ticket)):
-            in_flight = (key_state or self._scheduler).holders
-            opens = onset.completes_run(ticket, self.latest_served(ticket), in_flight)
+            opens = onset.completes_run(ticket, self.latest_served(ticket))
         for feedback in told:
             feedback.down(ticket, failure, now, opens)
 
@@ -137,14 +136,12 @@ class Learner:
         """Asked as it fails. It must not wait for a slot that its own caller holds."""
         if ticket.has_max_wait or self._onset(ticket) is None:
             return False
-        holders = (ticket.key_state or self._scheduler).holders
-        return not any(each is not ticket and self._is_called_by(each) for each in holders)
+        return not any(each is not ticket and self._is_called_by(each) for each in ticket.in_flight)
 
     def kept_back_until(self, ticket: Ticket, now: float) -> float:
         """For a ticket whose back-off is over: see `onset.py`. `now` lets it go."""
-        in_flight = (ticket.key_state or self._scheduler).holders
         onset = self._onset(ticket) if ticket.may_keep_back else None
-        if onset is None or not in_flight or self.open_circuit(ticket):
+        if onset is None or not ticket.in_flight or self.open_circuit(ticket):
             return now
         return onset.next_look(ticket, self.latest_served(ticket), now)
 
@@ -168,7 +165,7 @@ class Learner:
                     feedback.succeeded(ticket, now, ends_outage)
         else:
             began = now if ticket.started is None else ticket.started
-            if state == CANCELLED and len((ticket.key_state or self._scheduler).holders) > 1:
+            if state == CANCELLED and len(ticket.in_flight) > 1:
                 began = -math.inf  # no news: the others may yet show that the server is only slow
             for feedback in feedbacks:
                 feedback.let_go(ticket)

@@ -12,8 +12,6 @@ failure is unanswered keeps its last attempt back, to see how the calls in fligh
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from .._feedback.circuit import PATIENCE
 from .._values.pushback import Breaker
 from .ticket import Ticket
@@ -34,14 +32,14 @@ class Onset:
     def _unanswered(self, served: int) -> list[int]:
         return [sent for sent, _ in self._failed if sent > served]
 
-    def completes_run(self, ticket: Ticket, served: int, in_flight: Collection[Ticket]) -> bool:
+    def completes_run(self, ticket: Ticket, served: int) -> bool:
         """Note a failure, and return whether it is to open the breaker."""
         job, enough = ticket.first_sent, self._breaker.failures
         others = [each for each in self._failed if each[1] != job]
         self._failed = sorted([*others, (ticket.sent, job)])[-enough:]
         if len(run := self._unanswered(served)) < enough:
             return False
-        return not any(run[0] < each.sent < run[-1] for each in in_flight if each is not ticket)
+        return not any(run[0] < t.sent < run[-1] for t in ticket.in_flight if t is not ticket)
 
     def next_look(self, ticket: Ticket, served: int, now: float) -> float:
         """Until when a last attempt whose back-off is over is kept back. `now` lets it go."""

@@ -95,7 +95,7 @@ class Ticket:
     nested = False  # whether it is a direct call from inside some other job
 
     seq: int  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
-    first_sent: int  # the `sent` of its first attempt, if that failed. A tuner knows the job by it.
+    first_sent: int  # the `sent` of its first failure, by which a tuner or an `Onset` knows it
     # For each tuner that has yet to count a failed retry: the latest, and whether it timed out
     failed_retry: dict[Tuner, tuple[int, bool]]
     kept_place: bool  # from its second attempt: whether that has the `seq` of the one before
@@ -115,6 +115,11 @@ class Ticket:
         self.key_state: KeyState | None = None  # from submission to the end, if it has a key
         self.lane: Lane | None = None  # while it is WAITING at its key, not in its submitter's line
         self.charge: Charge | None = None  # while it is GRANTED or RUNNING under a local rate
+
+    @property
+    def in_flight(self) -> dict[Ticket, None]:
+        """Those that hold a slot of its key, or else of its limiter, the oldest first."""
+        return (self.key_state or self.submitter.scheduler).holders
 
     @property
     def has_max_wait(self) -> bool:

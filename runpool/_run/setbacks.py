@@ -59,7 +59,7 @@ class Setbacks:
             self._note_overtaking(job, scheduler.learner)
         if not self._served and self.used + 1 >= attempts and job.attempt > 1:
             # Slow replies may not have come yet. A call that has outlasted our wait was accepted.
-            oldest = next(iter((key_state or scheduler).holders), job)
+            oldest = next(iter(job.in_flight), job)
             began = -math.inf if oldest.started is None else oldest.started  # unknown if reloaded
             self._served = oldest is not job and oldest.state == RUNNING and began < self._failed_at
         self._failed_at, self._successes = scheduler.clock.now(), successes
