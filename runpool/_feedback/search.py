@@ -52,6 +52,14 @@ ALL_QUEUE = 0.6  # and if below this, there is probably more queue to drain
 SPARE = 1.15  # a check ends at this times the limit that just keeps the server busy
 
 
+class Sample(NamedTuple):
+    """What a round has measured."""
+
+    run_time: float
+    noise: float  # the variance of the logarithm of a run time
+    calls: int
+
+
 class Check(NamedTuple):
     level: float  # the limit before it began
     run_time: float  # in the round before this one
@@ -62,7 +70,6 @@ class Check(NamedTuple):
 class Search:
     __slots__ = (
         "_base",
-        "_base_calls",
         "_check",
         "_high",
         "_highest",
@@ -80,8 +87,8 @@ class Search:
         self._level: float = self.limit  # the limit before rounding
         self._highest = 0.0  # the highest level since the last check
         self._step = 1.0  # the share by which to grow next. It is 1 exactly while doubling.
-        self._base, self._base_calls = inf, 1
-        self._noise = 0.0  # the variance of the logarithm of a run time
+        self._base = Sample(inf, 0, 1)
+        self._noise = 0.0  # of recent rounds
         self._check: Check | None = None
         self._rounds_to_check = FIRST_CHECK
 
@@ -99,22 +106,23 @@ class Search:
     def learn(self, ended: Round) -> None:
         if (result := ended.result()) is None:
             return
-        run_time, noise, calls = result
+        run_time, noise, calls = sample = Sample(*result)
         weight = NOISE_RISE if noise > self._noise else calls / (calls + NOISE_MEMORY)
         self._noise += (noise - self._noise) * weight
         error = sqrt(max(noise, self._noise) / calls)
-        if self._at_worst(run_time, calls) < self._at_worst(self._base, self._base_calls):
-            self._base, self._base_calls = run_time, calls
-        load = run_time * exp(-error) / self._at_worst(self._base, self._base_calls)
+        self._base = min(self._base, sample, key=self._at_worst)
+        load = run_time * exp(-error) / self._at_worst(self._base)
         if self._check:
-            level = self._go_on_checking(self._check, run_time, calls, load)
+            level = self._go_on_checking(self._check, sample, load)
         else:
             level = self._move(run_time, load, error, ended.peak)
         self._level = min(max(level, self._low), self._high)
         self.limit = round(self._level)
 
-    def _at_worst(self, run_time: float, calls: int) -> float:
-        return run_time * exp(CAUTION * sqrt(self._noise / calls))
+    def _at_worst(self, sample: Sample) -> float:
+        """Its own noise still counts later: one cache hit among eight calls must not set a base."""
+        noise = max(sample.noise, self._noise)
+        return sample.run_time * exp(CAUTION * sqrt(noise / sample.calls))
 
     def _move(self, run_time: float, load: float, error: float, peak: int) -> float:
         level, doubling = self._level, self._step == 1
@@ -138,7 +146,8 @@ class Search:
         step, self._step = self._step, min(1, 2 * self._step)
         return level + max(level * step, headroom)
 
-    def _go_on_checking(self, check: Check, run_time: float, calls: int, load: float) -> float:
+    def _go_on_checking(self, check: Check, sample: Sample, load: float) -> float:
+        run_time = sample.run_time
         rate = max(check.rate, self._level / run_time)
         quicker = run_time < QUICKER * check.run_time
         more_queue = load > QUEUED or run_time < ALL_QUEUE * check.run_time
@@ -146,7 +155,7 @@ class Search:
             self._check = Check(check.level, run_time, rate, drained=True)
             return self._level / 2
         if not quicker or more_queue:  # this is as quick as we can make it
-            self._base, self._base_calls = min(run_time, check.run_time), calls
+            self._base = sample._replace(run_time=min(run_time, check.run_time))
         self._check, self._highest, self._rounds_to_check = None, 0, CHECK_EVERY
         if not quicker and not check.drained:
             return check.level

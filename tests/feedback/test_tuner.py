@@ -1,6 +1,7 @@
 """The arithmetic of `Adaptive`, on made-up calls."""
 
 import heapq
+import itertools
 import math
 import random
 
@@ -102,6 +103,14 @@ def test_a_short_batch_soon_has_a_high_limit():
     caller = Caller()
     caller.run(boundless, 300)
     assert caller.tuner.limit == 200 and caller.now <= 10
+
+
+@pytest.mark.parametrize("quick", range(8))
+def test_one_instant_reply_does_not_make_the_others_look_queued(quick):
+    times = itertools.chain([1.0] * quick, [0.005], itertools.repeat(1.0))
+    caller = Caller()
+    caller.run(lambda _: next(times), 2000)
+    assert caller.limits == sorted(caller.limits) and caller.tuner.limit == 200
 
 
 @pytest.mark.parametrize("workers", [3, 20, 100])
