@@ -138,8 +138,9 @@ class Feedback:
         tried = [ticket for ticket in fresh if ticket.attempt > 1]
         if len(tried) < len(fresh) and (self._probes.bit_count() % 2 or not tried):
             return _furthest([ticket for ticket in fresh if ticket.attempt == 1])
-        tried = tried or [*self.benched]  # from all over, since bad items may be side by side
-        return tried[int(self._probes * _GOLDEN % 1 * len(tried))]
+        if tried:  # from all over, since bad items may be side by side
+            return tried[int(self._probes * _GOLDEN % 1 * len(tried))]
+        return next(iter(self.benched))  # all have gone, and go again in that order
 
     def _never_probed(self) -> list[Ticket]:
         return [each for each in self.benched if each.sent < self._first_probe]

@@ -141,7 +141,7 @@ class Learner:
     def kept_back_until(self, ticket: Ticket, now: float) -> float:
         """For a ticket whose back-off is over: see `onset.py`. `now` lets it go."""
         onset = self._onset(ticket) if ticket.may_keep_back else None
-        if onset is None or not ticket.in_flight or self.open_circuit(ticket):
+        if onset is None or self.open_circuit(ticket):
             return now
         return onset.next_look(ticket, self.latest_served(ticket), now)
 

@@ -3,14 +3,17 @@
 A failure is *unanswered* until a call that was sent after it succeeds.
 
 A server that is going down may finish its slow calls while it refuses new ones, and each of those
-successes ends the run of failures. So the breaker also opens when enough jobs have unanswered
-failures, and no call that was sent among them is still in flight.
+successes ends the run of failures. So the breaker also opens when enough failures are unanswered,
+and no call that was sent among them is still in flight.
 
 A few jobs can go through all their attempts before there are enough failures. So a job whose
-failure is unanswered keeps its last attempt back, to see how the calls in flight end.
+failure is unanswered keeps its last attempt back, to see how the other jobs fare.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import chain
 
 from .._feedback.circuit import PATIENCE
 from .._values.pushback import Breaker
@@ -27,25 +30,37 @@ class Onset:
 
     def __init__(self, breaker: Breaker) -> None:
         self._breaker = breaker
-        self._failed: list[tuple[int, int]] = []  # `sent` and `first_sent`, once for each job
-
-    def _unanswered(self, served: int) -> list[int]:
-        return [sent for sent, _ in self._failed if sent > served]
+        self._failed: list[tuple[int, int]] = []  # the `sent` and `first_sent` of each
 
     def completes_run(self, ticket: Ticket, served: int) -> bool:
         """Note a failure, and return whether it is to open the breaker."""
-        job, enough = ticket.first_sent, self._breaker.failures
-        others = [each for each in self._failed if each[1] != job]
-        self._failed = sorted([*others, (ticket.sent, job)])[-enough:]
-        if len(run := self._unanswered(served)) < enough:
+        enough = self._breaker.failures
+        self._failed = run = sorted([*self._failed, (ticket.sent, ticket.first_sent)])[-enough:]
+        first, last = run[0][0], run[-1][0]
+        if len(run) < enough or first <= served:
             return False
-        return not any(run[0] < t.sent < run[-1] for t in ticket.in_flight if t is not ticket)
+        return not any(first < each.sent < last for each in ticket.in_flight if each is not ticket)
 
     def next_look(self, ticket: Ticket, served: int, now: float) -> float:
         """Until when a last attempt whose back-off is over is kept back. `now` lets it go."""
-        if ticket.sent <= served:
+        if ticket.sent <= served or not (ticket.in_flight or _others_will_try(ticket, served)):
             return now
-        others_fail = any(sent != ticket.sent for sent in self._unanswered(served))
+        others_fail = any(sent > served and job != ticket.first_sent for sent, job in self._failed)
         longest = min(PATIENCE if others_fail else _LONE_WAIT, self._breaker.give_up)
         step = max(_FIRST_LOOK, _LOOK_SHARE * (now - ticket.since))
         return max(now, min(now + step, ticket.since + longest))
+
+
+def _others_will_try(ticket: Ticket, served: int) -> bool:
+    """Whether its key, or else its limiter, has a pending job that is not kept back as well."""
+    scheduler = ticket.submitter.scheduler
+    others: Iterable[Ticket]
+    if ticket.key_state is not None:
+        others = ticket.key_state.tickets
+    elif any(each.pending > len(each.backing_off) for each in scheduler.submitters):
+        return True
+    else:
+        others = chain.from_iterable(each.backing_off for each in scheduler.submitters)
+    return not all(
+        each.sent > served and each.attempt > 1 and each.may_keep_back for each in others
+    )

@@ -109,8 +109,8 @@ class Circuit:
             if in_doubt and now < self._deadline:
                 gap = min(gap, (self._deadline - now) / (in_doubt + 1))
             gap = max(gap, FIRST_GAP)
-            if self._deadline <= now < self.last_look_ends:
-                gap = FIRST_GAP
+            if abs(now - self._deadline) < LAST_LOOK * self._give_up:
+                gap = FIRST_GAP  # any job that waits may be the one good item, and has a last turn
             self.probes_failed += self.probe is not None
             self._probe_due = now + PATIENCE
             self.probe, self._before_probe, self.next_probe = call, self.next_probe, now + gap

@@ -224,3 +224,15 @@ async def test_one_maps_bad_items_do_not_take_every_probe(clock, way):
         await (limit.run(job, 0) if way == "call" else map_concurrent(job, [0, 1], limiter=limit))
         assert now() < 60
         tasks.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("good", range(0, 32, 5))
+async def test_each_waiting_job_is_tried_again_just_before_it_gives_up(clock, good):
+    async def job(item):
+        await anyio.sleep(0.01)
+        if item != good or now() < 240:
+            raise ConnectionError
+
+    limit = Limiter(8, breaker=Breaker(ConnectionError))
+    outcomes = await map_settled(limit(job, retry=Retry(3)), range(32))
+    assert isinstance(outcomes[good], Value)

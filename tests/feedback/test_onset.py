@@ -102,18 +102,32 @@ async def test_a_map_reads_on_until_there_can_be_enough_failures(clock, way, con
     assert await batch(way, job, 100, concurrency, failures=failures) == []
 
 
-@pytest.mark.parametrize("way", ["map", "key"])
-async def test_retries_of_a_few_bad_items_are_no_run_while_older_calls_succeed(clock, way):
+@pytest.mark.parametrize("way", ["map", "key", "wrapper"])
+@pytest.mark.parametrize("left", [5, 9])
+async def test_an_outage_among_the_last_items_while_older_calls_succeed(clock, way, left):
     async def job(item):
-        calls.append(item)
-        await anyio.sleep(0.01 if item >= 195 else seconds[item])
-        if item >= 195:
+        if item >= 200 - left and now() < 200:
+            await anyio.sleep(0.01)
+            raise ConnectionError
+        await anyio.sleep(seconds[item])
+
+    rng = random.Random(0)
+    seconds = [rng.uniform(1, 10) for _ in range(200)]
+    assert await batch(way, job, 200, 32) == []
+
+
+async def test_a_last_attempt_waits_for_jobs_that_are_between_attempts(clock):
+    async def call(item):
+        await anyio.sleep(0.01)
+        if now() < 30:
             raise ConnectionError
 
-    calls, rng = [], random.Random(0)
-    seconds = [rng.uniform(1, 10) for _ in range(195)]
-    await batch(way, job, 200, 32)
-    assert len(calls) == 195 + 3 * 5 and now() < 60
+    limit = Limiter(8, breaker=Breaker(ConnectionError))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(limit(call, retry=RETRY), 0)
+        for item in range(1, 6):
+            tasks.start_soon(limit(call, retry=Retry(3, backoff=2, jitter=False)), item)
+    assert limit.statistics().succeeded == 6
 
 
 @pytest.mark.parametrize("case", ["max_wait", "another error", "inside a block"])
@@ -133,3 +147,14 @@ async def test_last_attempts_that_are_not_kept_back(clock, case):
             await anyio.sleep(0.01)
             await limit.run(job, retry=RETRY)
         assert now() < 1
+
+
+@pytest.mark.parametrize("way", ["map", "key", "wrapper"])
+@pytest.mark.parametrize("left", [1, 2, 3, 4])
+async def test_as_few_failures_as_attempts_cover_even_the_last_item(clock, way, left):
+    async def job(item):
+        await anyio.sleep(0.01)
+        if item >= 50 - left and now() < 200:
+            raise ConnectionError
+
+    assert await batch(way, job, 50, 8, failures=3) == []

@@ -8,6 +8,7 @@ import pickle
 
 import anyio
 import pytest
+import simulated_outages
 from helpers import Counted, background, echo, idle
 from loops import now, run
 from outcome import Value
@@ -524,3 +525,11 @@ async def test_it_gives_up_on_a_server_that_hangs_until_callers_leave(clock):
             tasks.start_soon(caller)
             await anyio.sleep(1)
     assert now() < 125
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+def test_a_good_item_fails_only_as_the_breakers_settings_say(first_seed):
+    for seed in range(first_seed, first_seed + 50):
+        ending = simulated_outages.play(seed, **simulated_outages.drawn(seed))
+        causes = {simulated_outages.cause_of_loss(ending, item) for item in ending.lost}
+        assert "unexplained" not in causes, seed
