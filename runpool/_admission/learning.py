@@ -121,7 +121,7 @@ class Learner:
             ]
         opens = False
         if failure.pause is None and (onset := self._onset(ticket)):
-            opens = onset.completes_run(ticket, self.latest_served(ticket))
+            opens = onset.completes_run(ticket, self.latest_served(ticket), now)
         for feedback in told:
             feedback.down(ticket, failure, now, opens)
 

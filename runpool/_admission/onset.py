@@ -19,22 +19,26 @@ from .._feedback.circuit import PATIENCE
 from .._values.pushback import Breaker
 from .ticket import Ticket
 
-_LONE_WAIT = 5.0  # seconds at most, if no other job has failed: the calls in flight may be long
+# If no other job has failed, it waits only for so many seconds plus the length of so many failures,
+# since the calls in flight may be long. Otherwise it waits for as long as a whole run could take.
+_LONE_WAIT, _LONE_FAILURES = 5.0, 3
 _FIRST_LOOK, _LOOK_SHARE = 0.1, 0.25  # it looks again after this share of its wait so far
 
 
 class Onset:
     """The latest failures of a limiter or key. `served` is the highest `sent` of its successes."""
 
-    __slots__ = ("_breaker", "_failed")
+    __slots__ = ("_breaker", "_failed", "_took")
 
     def __init__(self, breaker: Breaker) -> None:
         self._breaker = breaker
         self._failed: list[tuple[int, int]] = []  # the `sent` and `first_sent` of each
+        self._took = 0.0  # how long the latest took to fail
 
-    def completes_run(self, ticket: Ticket, served: int) -> bool:
+    def completes_run(self, ticket: Ticket, served: int, now: float) -> bool:
         """Note a failure, and return whether it is to open the breaker."""
         enough = self._breaker.failures
+        self._took = 0 if ticket.started is None else now - ticket.started
         self._failed = run = sorted([*self._failed, (ticket.sent, ticket.first_sent)])[-enough:]
         first, last = run[0][0], run[-1][0]
         if len(run) < enough or first <= served:
@@ -45,10 +49,12 @@ class Onset:
         """Until when a last attempt whose back-off is over is kept back. `now` lets it go."""
         if ticket.sent <= served or not (ticket.in_flight or _others_will_try(ticket, served)):
             return now
-        others_fail = any(sent > served and job != ticket.first_sent for sent, job in self._failed)
-        longest = min(PATIENCE if others_fail else _LONE_WAIT, self._breaker.give_up)
+        if any(sent > served and job != ticket.first_sent for sent, job in self._failed):
+            longest = PATIENCE + self._breaker.failures * self._took
+        else:
+            longest = _LONE_WAIT + _LONE_FAILURES * self._took
         step = max(_FIRST_LOOK, _LOOK_SHARE * (now - ticket.since))
-        return max(now, min(now + step, ticket.since + longest))
+        return max(now, min(now + step, ticket.since + min(longest, self._breaker.give_up)))
 
 
 def _others_will_try(ticket: Ticket, served: int) -> bool:

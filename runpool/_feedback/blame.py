@@ -83,6 +83,7 @@ class Blame:
         "_failed_retries",
         "_failing",
         "_failures_per_success",
+        "_first_failed_at",
         "_firsts_failed",
         "_lulls",
         "_served_from",
@@ -95,6 +96,7 @@ class Blame:
         self.has_acquitted = False
         self._successes = successes
         self._firsts_failed = 0.0  # as a share of first attempts
+        self._first_failed_at = -inf  # when one last did
         self._failed_retries = 0  # since the latest acquittal
         self._failing: dict[int, int] = {}  # the latest few to fail a retry, with `_successes` then
         self._failures_per_success = FIRST_FAILURES * (1 - 1 / SUCCESSES) ** successes
@@ -118,6 +120,7 @@ class Blame:
         self._lulls.failed(now)
         if attempt == 1:
             self._firsts_failed += (1 - self._firsts_failed) / FIRSTS
+            self._first_failed_at = now
             return True
         self._failed_retries += 1
         oldest = self._successes - JOB_MEMORY
@@ -155,7 +158,8 @@ class Blame:
             return True
         now, lulls = failed_at[-1], self._lulls
         since = -inf if self.is_swamped else failed_at[0]  # then every job must expect such lulls
-        if now - lulls.began_at > LULLS * lulls.longest(since, now) + PROOF_TRIPS * trip:
+        is_long = now - lulls.began_at > LULLS * lulls.longest(since, now) + PROOF_TRIPS * trip
+        if is_long and self._first_failed_at <= failed_at[-2]:
             risk = LEAST_RISK  # whatever load there was has gone, as at the end of a batch
         elif lulls.began_at <= failed_at[-2] or self._served_from < failed_at[0]:
             return True  # nobody else has got through either, but for older calls

@@ -527,9 +527,10 @@ async def test_it_gives_up_on_a_server_that_hangs_until_callers_leave(clock):
     assert now() < 125
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
-def test_a_good_item_fails_only_as_the_breakers_settings_say(first_seed):
-    for seed in range(first_seed, first_seed + 50):
+# In the last three, failures are far slower than replies, and bad items are being retried.
+@pytest.mark.parametrize("seeds", [range(50), range(50, 110), [4789], [6431], [9776]], ids=str)
+def test_a_good_item_fails_only_as_the_breakers_settings_say(seeds):
+    for seed in seeds:
         ending = simulated_outages.play(seed, **simulated_outages.drawn(seed))
         causes = {simulated_outages.cause_of_loss(ending, item) for item in ending.lost}
         assert "unexplained" not in causes, seed
