@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import random
 import statistics
 import time
 
@@ -14,24 +15,26 @@ import runpool
 import runpool.httpx
 import runpool.httpx2
 
-REQUESTS, ROUNDS = 200, 31
+REQUESTS, ROUNDS = 50, 301
 
 
 async def compare(clients, url):
-    """Many short turns, since the difference is smaller than the machine's drift."""
-    rounds = []
+    """Many short turns in a shuffled order, since the machine drifts by more than they differ."""
+    turns, rng = {client: [] for client in clients}, random.Random(0)
     for _ in range(ROUNDS):
-        rounds.append([])
-        for client in clients:
+        for client in rng.sample(clients, len(clients)):
             began = time.process_time()
             for _ in range(REQUESTS):
                 if asyncio.iscoroutine(sent := client.get(url)):
                     await sent
-            rounds[-1].append((time.process_time() - began) / REQUESTS * 1e6)
+            turns[client].append((time.process_time() - began) / REQUESTS * 1e6)
     for client in clients:
         await client.aclose() if hasattr(client, "aclose") else client.close()
-    bare, limited = map(statistics.median, zip(*rounds, strict=True))
-    return f"{bare:.0f}", f"{limited:.0f}", f"{statistics.median(b / a - 1 for a, b in rounds):.1%}"
+    bare, *limited = turns.values()
+    added = [
+        statistics.median(b / a - 1 for a, b in zip(bare, each, strict=True)) for each in limited
+    ]
+    return f"{statistics.median(bare):.0f}", *(f"{each:.1%}" for each in added)
 
 
 def run():
@@ -40,14 +43,15 @@ def run():
     server.start()
     url, rows = f"{here.recv()}/1", []
     for package, ours in [(httpx, runpool.httpx), (httpx2, runpool.httpx2)]:
-        for kind, transport in [
-            (package.AsyncClient, ours.AsyncTransport(runpool.Limiter(8))),
-            (package.Client, ours.Transport(runpool.sync.Limiter(8))),
+        for kind, transport, limiter in [
+            (package.AsyncClient, ours.AsyncTransport, runpool.Limiter),
+            (package.Client, ours.Transport, runpool.sync.Limiter),
         ]:
-            clients = kind(trust_env=False), kind(transport=transport)
+            limits = limiter(8), limiter(8, rate=runpool.Rate(10**6)), limiter(runpool.Adaptive())
+            clients = [kind(trust_env=False), *(kind(transport=transport(each)) for each in limits)]
             rows.append(
                 [f"{package.__name__}.{kind.__name__}", *asyncio.run(compare(clients, url))]
             )
     here.send("stop")
     server.join()
-    return table(["client", "CPU µs a request", "with the transport", "added"], rows)
+    return table(["client", "CPU µs a request", "a cap adds", "with a rate", "an `Adaptive`"], rows)

@@ -83,7 +83,7 @@ class Reporter:
         audience = self._audience(counts)
         if not audience.subscribers:
             audience.has_waiting = counts.pending > 0
-            audience.has_work = counts.pending + counts.active > 0
+            audience.has_work = counts.pending + self._scheduler.active(counts) > 0
             audience.rate_limited = False
         return self._add(audience, audience.subscribers, callback)
 
@@ -254,9 +254,9 @@ class Reporter:
         if isinstance(counts, Submitter):
             paused, full = paused or counts.paused, full or counts.used >= counts.cap
         return Statistics(
-            counts.active,
+            scheduler.active(counts),
             counts.pending,
-            counts.succeeded,
+            scheduler.succeeded(counts),
             counts.failed,
             counts.cancelled,
             paused,

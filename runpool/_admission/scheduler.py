@@ -33,7 +33,7 @@ from . import deadlock
 from .alarm import Alarm, ClockWatcher, Timers
 from .controls import Controls
 from .feedback import Feedback
-from .keys import Keys
+from .keys import Keys, KeyState
 from .learning import Learner
 from .limits import ASKED, GRANT, KEY_BUSY, NO_SLOT, Answer, Limits
 from .order import Order, pending
@@ -96,8 +96,10 @@ class Scheduler:
         self.reporter = Reporter(self, self._notices.append)
         self._alarm = Alarm(self.clock)
         self.unstarted: dict[Ticket, None] = {}  # GRANTED, oldest first
+        self.parked: dict[Ticket, None] = {}  # holders whose jobs are over: see `_run/parking.py`
+        self.parked_successes: deque[KeyState | None] = deque()  # yet to be counted
         self._seq = count()
-        self._claims = 0
+        self.claims = 0
         self._delivering = False
         self._needs_upkeep = True  # whether `_dispatch` has work to do even if it grants nothing
         self.heaviest = 1  # the largest weight since the limiter was last idle
@@ -117,23 +119,29 @@ class Scheduler:
 
     def claim(self) -> None:
         """Move to the running loop if need be, and keep other threads' away until `unclaim`."""
-        if (self.total.active or self._claims) and self.loop.is_current():
-            self._claims += 1  # while we are using it, no other thread can be moving it
-            return
-        with _changing_loops:
-            if not self.loop.is_current():
-                if self.in_use:
-                    raise RuntimeError(
-                        "this limiter is in use by another event loop or thread: threads can "
-                        "share a runpool.sync.Limiter, and event loops a RedisLimiter"
-                    )
-                self.limits.move_to(loop := current_loop())
-                self.clock.move_to(loop)
-                self.loop, self._needs_upkeep = loop, True
-            self._claims += 1
+        if (self.total.active > len(self.parked) or self.claims) and self.loop.is_current():
+            self.claims += 1  # while we are using it, no other thread can be moving it
+        else:
+            with _changing_loops:
+                if not self.loop.is_current():
+                    self._move_to(current_loop())
+                self.claims += 1
+        if self.parked or self.parked_successes:
+            self.unpark()
+
+    def _move_to(self, loop: Loop) -> None:
+        if self.in_use:
+            raise RuntimeError(
+                "this limiter is in use by another event loop or thread: threads can "
+                "share a runpool.sync.Limiter, and event loops a RedisLimiter"
+            )
+        self.unpark()
+        self.limits.move_to(loop)
+        self.clock.move_to(loop)
+        self.loop, self._needs_upkeep = loop, True
 
     def unclaim(self) -> None:
-        self._claims -= 1
+        self.claims -= 1
 
     def bind(self) -> None:
         """Move to the running loop, for a change that is made at once."""
@@ -142,7 +150,7 @@ class Scheduler:
 
     @property
     def in_use(self) -> bool:
-        return bool(self._claims or self.total.active or self.total.pending)
+        return bool(self.claims or self.total.active > len(self.parked) or self.total.pending)
 
     def attach(self, submitter: Submitter) -> None:
         self.submitters[submitter] = None
@@ -264,7 +272,7 @@ class Scheduler:
         delay: float = 0,
         keeps_place: bool = False,
     ) -> None:
-        """End an attempt. All end here, but for the successes that `reuse` counts.
+        """End an attempt. All end here, but for the successes that `reuse` and `unpark` count.
 
         Args:
             state: SUCCEEDED, FAILED or CANCELLED; or BACKING_OFF, to try again after `delay`.
@@ -391,6 +399,31 @@ class Scheduler:
         if changed:
             self._commit(now)
 
+    def unpark(self) -> None:
+        """Count the successes of parked jobs, and free their slots."""
+        for ticket in self.parked.copy():
+            if self.parked.pop(ticket, False) is None:  # else a thread has just taken it
+                self._release(ticket, now := self.clock.now())
+                self._leave_key(ticket, now)
+                ticket.state, ticket.task = SUCCEEDED, None
+                if not self.total.active:
+                    self._tidy_up(now)
+        while self.parked_successes:
+            if (key_state := self.parked_successes.popleft()) is not None:
+                key_state.succeeded += 1
+            self.total.succeeded += 1
+
+    def unpark_and_look_again(self) -> None:
+        self.unpark()
+        self.look_again()
+
+    def active(self, counts: Counts) -> int:
+        """For users, to whom a parked job is over. Any thread may call this and the next."""
+        return counts.active - (len(self.parked) if counts is self.total else 0)
+
+    def succeeded(self, counts: Counts) -> int:
+        return counts.succeeded + (len(self.parked_successes) if counts is self.total else 0)
+
     # The steps that those are made of
 
     def _grant(self, ticket: Ticket) -> None:
@@ -511,14 +544,18 @@ class Scheduler:
         if (bench := ticket.submitter.benched.pop(ticket, None)) is not None:
             del bench.benched[ticket]
 
+    def _leave_key(self, ticket: Ticket, now: float) -> None:
+        if (key_state := ticket.key_state) is not None:
+            del key_state.tickets[ticket]
+            self.keys.leave(key_state, now)
+            ticket.key_state = None
+
     def _end(self, ticket: Ticket, state: str, error: BaseException | None, now: float) -> None:
         submitter, total = ticket.submitter, self.total
         ticket.state, ticket.error, ticket.task = state, error, None
         if ticket.key_state is not None:
-            del ticket.key_state.tickets[ticket]
             ticket.key_state.succeeded += state == SUCCEEDED
-            self.keys.leave(ticket.key_state, now)
-            ticket.key_state = None
+            self._leave_key(ticket, now)
         if state == SUCCEEDED:
             total.succeeded += 1
             submitter.succeeded += 1

@@ -7,7 +7,7 @@ delay, and the response can still be returned if no other attempt follows.
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import aclosing, nullcontext, suppress
+from contextlib import aclosing, suppress
 from types import EllipsisType
 from typing import Any, ClassVar
 
@@ -17,6 +17,7 @@ from .._base import checks
 from .._base.errors import Rejected
 from .._base.loops import overdue, protected
 from .._base.raising import reraise
+from .._run import parking
 from .._run.callers import Call
 from .._run.guard import new_guard
 from .._values.options import Cost, Key, Priority, Weight
@@ -49,55 +50,58 @@ class AsyncLimited(Rules):
 
     @protected
     async def handle_async_request(self, request: Any) -> Any:
-        job = self._callers.submit(self._options, args=(request,))
+        scheduler, job = self._scheduler, None
+        if scheduler.parked and self._parks and scheduler.loop.is_current():
+            job = parking.take(scheduler, self._options, self._key_of(request), self)
+        job = job or self._callers.submit(self._options, args=(request,))
         last: Any = None  # the latest attempt's response, if that said "overloaded"
         torn: BaseException | None = None  # why its body could not be read
         while True:
             try:
-                await self._callers.begin(job, passed_on=True, yields=False)
+                if job.holder is None:
+                    await self._callers.begin(job, holder=self, yields=False)
             except Rejected:
                 if last is None:
                     raise
                 break
             try:
-                last, torn = await self._send(job, request)
+                if job.charge is not None and job.charge.start is None:
+                    scheduler.record_start(job)
+                if scheduler.limits.revocable:  # a guard lets a lost lease cancel the request
+                    async with new_guard(scheduler.loop) as job.guard:
+                        last, torn = await self._send(request)
+                    job.guard = None
+                else:
+                    last, torn = await self._send(request)
             except BaseException as error:
                 last = None
                 stopping = self._is_callers_own(job, error)
                 self._end_attempt(job, self._trouble_from(request, error), stopping)
             else:
-                if last.status_code not in OVERLOADED:
-                    return self._held(job, last)
-                self._end_attempt(job, self._trouble_with(request, last), False)
+                if last.status_code in OVERLOADED:
+                    self._end_attempt(job, self._trouble_with(request, last), False)
+                elif last.is_closed:  # as a mock's is. Nobody will close it again.
+                    self._callers.end(job, None, None, stopping=False)
+                    return last
+                else:
+                    last.stream = self._body(self, job, request, last.stream)
+                    return last
             if job.state in ENDED:
                 break
         reraise(job.take_error() if last is None else torn)
         return last
 
-    def _held(self, job: Call, response: Any) -> Any:
-        if response.is_closed:  # as a mock's is. Nobody will close it again.
-            self._end_attempt(job, None, False)
-        else:
-            response.stream = self._body(self, job, response.stream)
-        return response
-
-    async def _send(self, job: Call, request: Any) -> tuple[Any, Exception | None]:
-        scheduler, torn = self._scheduler, None
-        if job.charge is not None and job.charge.start is None:
-            scheduler.record_start(job)
-        # A guard lets a lost lease cancel the request.
-        guard = new_guard(scheduler.loop) if scheduler.limits.revocable else nullcontext()
-        async with guard as job.guard:
-            response = await self._transport.handle_async_request(request)
-            if response.status_code in OVERLOADED and not response.is_closed:
-                try:
-                    async with aclosing(response.stream) as chunks:
-                        body = b"".join([chunk async for chunk in chunks])
-                    response.stream = self._httpx.ByteStream(body)
-                except self._httpx.TransportError as error:
-                    torn = error
-        job.guard = None
-        return response, torn
+    async def _send(self, request: Any) -> tuple[Any, Exception | None]:
+        """Give the response and, if it says "overloaded", why its body could not be read."""
+        response = await self._transport.handle_async_request(request)
+        if response.status_code in OVERLOADED and not response.is_closed:
+            try:
+                async with aclosing(response.stream) as chunks:
+                    body = b"".join([chunk async for chunk in chunks])
+                response.stream = self._httpx.ByteStream(body)
+            except self._httpx.TransportError as error:
+                return response, error
+        return response, None
 
     def _is_callers_own(self, job: Call, error: BaseException) -> bool:
         """Whether `error` is a cancellation or an exit request, and not our guard's doing."""
@@ -105,8 +109,8 @@ class AsyncLimited(Rules):
             return job.guard.cancelled_from_outside()
         return not isinstance(error, Exception) or overdue()
 
-    def _end_attempt(self, job: Call, trouble: Trouble | None, stopping: bool) -> None:
-        error, overloaded, may_resend = trouble or (None, False, False)
+    def _end_attempt(self, job: Call, trouble: Trouble, stopping: bool) -> None:
+        error, overloaded, may_resend = trouble
         retry = self._options.retry if may_resend else None
         self._callers.end(job, error, retry, stopping=stopping, overloaded=overloaded)
 
@@ -124,10 +128,13 @@ class AsyncLimited(Rules):
 class AsyncBody(Watched):
     """A response's stream, which ends its job when it is closed, fails or is dropped."""
 
-    def __init__(self, transport: AsyncLimited, job: Call, stream: Any) -> None:
-        self._transport, self._stream = transport, stream
+    def __init__(self, transport: AsyncLimited, job: Call, request: Any, stream: Any) -> None:
+        self._transport, self._request, self._stream = transport, request, stream
         self._job: Call | None = job
-        super().__init__(lambda: transport._scheduler.total.pending)
+        self.watch()
+
+    def anyone_waits(self) -> bool:
+        return self._transport._scheduler.total.pending > 0
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunks = aiter(self._stream)
@@ -155,12 +162,15 @@ class AsyncBody(Watched):
 
     def _end(self, error: BaseException | None = None) -> None:
         job, self._job, transport = self._job, None, self._transport
-        if job is not None:
-            self.forget()
-            trouble = None if error is None else transport._trouble_from(job.args[0], error)
-            trouble = trouble and trouble._replace(may_resend=False)
-            transport._end_attempt(job, trouble, not isinstance(error, Exception | None))
+        if job is None:
+            return
+        self.forget()
+        if error is not None:
+            trouble = transport._trouble_from(self._request, error)._replace(may_resend=False)
+            transport._end_attempt(job, trouble, not isinstance(error, Exception))
             job.take_error()
+        elif not (transport._parks and parking.park(job)):
+            transport._callers.end(job, None, None, stopping=False)
 
     def __del__(self) -> None:
         if self._job is not None:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from .._base import checks
 from .._base.errors import Rejected
 from .._base.raising import reraise
+from .._run import parking
 from .._values.options import Cost, Key, Priority, Weight
 from .._values.retry import Retry
 from ..sync._job import ThreadJob, worked_out
@@ -41,9 +42,14 @@ class Limited(Rules):
         self._set_up(transport, *kinds, (priority, key, weight, cost, retry))
 
     def handle_request(self, request: Any) -> Any:
-        job = self._limit._new_job(worked_out(self._options, (request,), {}))
+        options, parks = self._options, self._parks
+        job = self._limit._new_job(options if parks else worked_out(options, (request,), {}))
         try:
-            job.begin(own=False)  # the response may be handed to another thread
+            if parks:
+                key = self._key_of(request)
+                job.record = parking.take(job.callers.scheduler, options, key, job)
+            if job.record is None:  # it is not our own: the response may go to another thread
+                job.begin(own=False, args=(request,) if parks else ())
             return self._attempts(job, request)
         except BaseException:
             job.give_up()
@@ -52,11 +58,13 @@ class Limited(Rules):
     def _attempts(self, job: ThreadJob, request: Any) -> Any:
         while True:
             try:
-                response, torn = self._send(request)
+                response = self._transport.handle_request(request)
+                overloaded = response.status_code in OVERLOADED
+                torn = self._read_whole(response) if overloaded else None
             except Exception as error:
                 response, trouble = None, self._trouble_from(request, error)
             else:
-                if response.status_code in OVERLOADED:
+                if overloaded:
                     trouble = self._trouble_with(request, response)
                 elif response.is_closed:  # as a mock's is. Nobody will close it again.
                     job.end(None)
@@ -72,16 +80,15 @@ class Limited(Rules):
             reraise(last if response is None else torn)
             return response
 
-    def _send(self, request: Any) -> tuple[Any, Exception | None]:
-        """Give the response and, if it says "overloaded", why its body could not be read."""
-        response = self._transport.handle_request(request)
-        if response.status_code in OVERLOADED and not response.is_closed:
+    def _read_whole(self, response: Any) -> Exception | None:
+        """Return why its body could not be read, if it could not."""
+        if not response.is_closed:
             try:
                 with closing(response.stream) as chunks:
                     response.stream = self._httpx.ByteStream(b"".join(chunks))
             except self._httpx.TransportError as error:
-                return response, error
-        return response, None
+                return error  # type: ignore[no-any-return]
+        return None
 
     def __enter__(self) -> Any:
         self._transport.__enter__()
@@ -99,7 +106,10 @@ class Body(Watched):
 
     def __init__(self, transport: Limited, job: ThreadJob, request: Any, stream: Any) -> None:
         self._transport, self._job, self._request, self._stream = transport, job, request, stream
-        super().__init__(lambda: transport._limit.pending_count)
+        self.watch()
+
+    def anyone_waits(self) -> bool:
+        return self._transport._limit.pending_count > 0
 
     def __iter__(self) -> Iterator[bytes]:
         try:
@@ -110,19 +120,30 @@ class Body(Watched):
                 self.reading = True
             self.reading = False
         except Exception as error:
-            overloaded = self._transport._trouble_from(self._request, error).overloaded
-            self._job.fail(error, overloaded, may_retry=False)
+            self._fail(error)
             raise
 
-    def close(self) -> None:
+    def _fail(self, error: Exception) -> None:
         try:
-            self.forget()
-            self._stream.close()
-            self._job.end(None)
+            if self.forget():  # else another thread has closed it, which may be why this failed
+                overloaded = self._transport._trouble_from(self._request, error).overloaded
+                self._job.fail(error, overloaded, may_retry=False)
         except BaseException:
             self._job.give_up()
             raise
 
+    def close(self) -> None:
+        job = self._job
+        try:
+            was_open = self.forget()
+            self._stream.close()
+            assert job.record is not None
+            if was_open and not (self._transport._parks and parking.park(job.record)):
+                job.end(None)
+        except BaseException:
+            job.give_up()
+            raise
+
     def __del__(self) -> None:
-        self.forget()
-        self._job.let_go()
+        if self.forget():
+            self._job.let_go()

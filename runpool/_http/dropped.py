@@ -8,10 +8,11 @@ does the collector. A thread watches for that, and runs it.
 from __future__ import annotations
 
 import gc
+import os
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
 
 _TICK = 0.1  # seconds
 
@@ -19,15 +20,21 @@ _TICK = 0.1  # seconds
 class Watched:
     """A response's stream, from when it is handed out until `forget`."""
 
-    def __init__(self, anyone_waits: Callable[[], object]) -> None:
-        self.anyone_waits = anyone_waits  # for its limiter
-        self.reading = False  # whether someone is waiting for its next chunk
-        self.idle_ticks = 0  # since its last chunk, while others waited
-        _open[id(self)] = weakref.ref(self)
-        _watcher.start_if_stopped()
+    reading = False  # whether someone is waiting for its next chunk
+    idle_ticks = 0  # since its last chunk, while others waited
 
-    def forget(self) -> None:
-        _open.pop(id(self), None)
+    def watch(self) -> None:
+        _open[id(self)] = weakref.ref(self)
+        if not _watcher.is_awake:
+            _watcher.wake()
+
+    def forget(self) -> bool:
+        """Return True only the first time, in whichever thread."""
+        return _open.pop(id(self), None) is not None
+
+    def anyone_waits(self) -> bool:
+        """For its limiter."""
+        raise NotImplementedError
 
 
 _open: dict[int, weakref.ref[Watched]] = {}
@@ -44,23 +51,25 @@ def _may_be_dropped(reference: weakref.ref[Watched]) -> bool:
 
 class _Watcher:
     def __init__(self) -> None:
+        self.is_awake = False  # whether it is sure to look at `_open` again
         self._thread: threading.Thread | None = None
         self._needed = threading.Event()
 
-    def start_if_stopped(self) -> None:
-        if self._thread is None or not self._thread.is_alive():  # as after a fork
+    def wake(self) -> None:
+        if self._thread is None or not self._thread.is_alive():
             self._needed = needed = threading.Event()
             self._thread = threading.Thread(
                 target=self._watch, args=[needed], name="runpool responses", daemon=True
             )
             self._thread.start()
-        if not self._needed.is_set():
-            self._needed.set()
+        self._needed.set()
 
     def _watch(self, needed: threading.Event) -> None:
         while needed is self._needed:  # else two were started at once, and the other has won
+            self.is_awake = True
             time.sleep(_TICK)
             needed.clear()
+            self.is_awake = False
             if not _open:
                 needed.wait()
             elif sum(map(_may_be_dropped, _open.copy().values())):
@@ -68,3 +77,6 @@ class _Watcher:
 
 
 _watcher = _Watcher()
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: setattr(_watcher, "is_awake", False))

@@ -28,7 +28,7 @@ from .._admission.ticket import (
 from .._base import checks, waits
 from .._base.errors import Rejected
 from .._base.line import is_in_line
-from .._base.loops import Task, Waker, overdue, protected
+from .._base.loops import Waker, overdue, protected
 from .._base.raising import reraise
 from .._values.events import RunningJob
 from .._values.options import DEFAULT_OPTIONS, JobOptions
@@ -42,9 +42,9 @@ from .stepping import Steps
 class Call(JobRecord):
     """A job whose caller waits for the grant itself."""
 
-    __slots__ = ("caller", "may_wait", "nested", "shed_by", "waker")
+    __slots__ = ("holder", "may_wait", "nested", "shed_by", "waker")
 
-    caller: Task  # the task that began its latest attempt
+    holder: object  # while an attempt runs: the task that began it, or what it began it for
     may_wait: bool
     nested: bool
     shed_by: Callers | None  # who decides whether it may wait after all. None for `wait=False`.
@@ -73,7 +73,7 @@ class Callers:
     """Everyone who calls one limiter directly. To the scheduler they are one submitter."""
 
     def __init__(self, scheduler: Scheduler, max_pending: float, max_wait: float) -> None:
-        self._scheduler, self._max_pending, self.max_wait = scheduler, max_pending, max_wait
+        self.scheduler, self._max_pending, self.max_wait = scheduler, max_pending, max_wait
         # Where limits answer later, even a caller that finds a free slot is pending for a round
         # trip, and must not count as a waiter. So under these bounds nobody may wait at first, and
         # `shed_or_let_wait` decides about each caller once it is known that it would have to.
@@ -102,7 +102,7 @@ class Callers:
         if self._submitter.pending - not_waiters >= self._max_pending:
             return Rejected("full", "the limiter already has its max_pending of waiting callers")
         job.may_wait = True
-        self._scheduler.reporter.report(job, "queued", self._scheduler.clock.now())
+        self.scheduler.reporter.report(job, "queued", self.scheduler.clock.now())
         self._submitter.on_changed(job)
         return None
 
@@ -118,14 +118,14 @@ class Callers:
         args: tuple[Any, ...] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Call:
-        scheduler, outer = self._scheduler, running.get()
+        scheduler, outer = self.scheduler, running.get()
         if scheduler.limits.key_rules.limits_keys:
             scheduler.limits.require_key(options)
         job = Call(self._submitter, None if outer is None else outer[1], options, fn, args)
         job.may_wait = (
             may_wait and not self._decides_late and self._submitter.pending < self._max_pending
         )
-        job.shed_by, job.nested = self if may_wait else None, outer is not None
+        job.shed_by, job.nested, job.holder = self if may_wait else None, outer is not None, None
         scheduler.claim()
         try:
             job.waker = scheduler.loop.waker()
@@ -146,19 +146,19 @@ class Callers:
         job: Call | None,
         entered_by: CodeType | None = None,
         *,
-        passed_on: bool = False,
+        holder: object = None,
         yields: bool = True,
     ) -> None:
         """Wait for the grant and begin. If this raises, the job is over and holds nothing.
 
         For a block, `entered_by` is the code that enters it.
         A bare `async with limit` has no job yet.
-        `passed_on` says that some other task may be the one to end the attempt.
+        `holder` is what will end the attempt, if not this task. To `waits` it passes for a task.
         Without `yields`, a job that need not wait gives no other task a turn: it is about to.
         """
         if job is None:
             job = self.submit(DEFAULT_OPTIONS, True, _BARE_BLOCK)
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         loop = scheduler.loop
         task, timer = loop.task(), None
         try:
@@ -198,15 +198,17 @@ class Callers:
                 loop.waits.pop(task, None)
         if job.state != GRANTED:
             reraise(job.take_error())
-        job.caller = task
-        loop.held.setdefault(task, []).append(job)
+        if holder is None:
+            holder = task
+            loop.held.setdefault(task, []).append(job)
+        job.holder = holder
         # Code that does not use an `async with` statement may be passing the slot to another task,
         # so it is taken to be a slot that will come free.
         by_hand = entered_by is not None and (
             "__aenter__" in entered_by.co_names or entered_by.co_name == "enter_async_context"
         )
         try:
-            scheduler.begin(job, None if by_hand or passed_on else task)
+            scheduler.begin(job, None if by_hand else holder)
         except BaseException as error:  # a subscriber's exit request
             self.end(job, error, None, stopping=True)
             raise
@@ -231,10 +233,13 @@ class Callers:
         overloaded: bool = False,
     ) -> None:
         """End the attempt that `begin` began. See `finish_raised`."""
-        self._scheduler.loop.let_go(job.caller, job)
+        scheduler, holder, job.holder = self.scheduler, job.holder, None
+        if holder in scheduler.loop.held:
+            scheduler.loop.let_go(holder, job)
         if error is None:
-            self._scheduler.finish(job, SUCCEEDED)
+            scheduler.finish(job, SUCCEEDED)
         else:
+            scheduler.unpark()  # whether a refusal costs an attempt goes by the successes
             finish_raised(job, error, retry, stopping=stopping, overloaded=overloaded)
 
     # `run` and wrappers
@@ -245,7 +250,7 @@ class Callers:
     ) -> Any:
         job = self.submit(options, True, partial(fn, **kwargs) if kwargs else fn, args, kwargs)
         job.context = copy_context()
-        scheduler, loop = self._scheduler, self._scheduler.loop
+        scheduler, loop = self.scheduler, self.scheduler.loop
         while job.state not in ENDED:
             await self.begin(job)
             requests, returned = loop.cancel_requests(), False
@@ -288,13 +293,13 @@ class Callers:
 
     def _bare_block(self) -> Call:
         """The job of the `async with limit` block that is being left."""
-        loop = self._scheduler.loop
+        loop = self.scheduler.loop
         job: Any
         for job in reversed(loop.held.get(loop.task(), ())):
             if job is not None and job.submitter is self._submitter and job.fn is _BARE_BLOCK:
                 return job  # type: ignore[no-any-return]
         # Another task entered it, as when an async generator is closed from outside.
-        for job in self._scheduler.holders:
+        for job in self.scheduler.holders:
             if job.fn is _BARE_BLOCK and job.state == RUNNING:
                 return job  # type: ignore[no-any-return]
         raise RuntimeError("this limiter was left more often than it was entered")

@@ -1,7 +1,7 @@
 """A job that runs in its caller's own thread.
 
-A task on the limiter's loop stands in for the thread. It waits for the grant as any caller does,
-tells the thread to go ahead, and holds the slot until the thread says how the attempt ended.
+For each attempt, an errand on the limiter's loop waits for the grant as any caller does. The
+`ThreadJob` then holds the slot, until its thread says how the attempt ended.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ from __future__ import annotations
 import asyncio
 import copy
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
 from types import CoroutineType
@@ -19,7 +19,7 @@ from typing import Any
 import anyio.from_thread
 import outcome
 
-from .._admission.ticket import ENDED, RUNNING
+from .._admission.ticket import ENDED, RUNNING, Ticket
 from .._base.errors import WrongResult
 from .._base.raising import reraise
 from .._run.callers import Call, Callers
@@ -30,128 +30,135 @@ from ._waits import awaited_by, here
 
 
 class ThreadJob:
-    record: Call  # once it has begun
+    record: Call | None = None  # once it has been submitted
+    _errand: Errand[BaseException | None] | None = None  # while the thread waits for one
+    _threads_jobs: list[Ticket] | None = None  # if it is one of those
+    _told_of_end = False
 
     def __init__(
         self, loop: LoopThread, callers: Callers, options: JobOptions, may_wait: bool = True
     ) -> None:
-        self._loop, self._callers, self._options = loop, callers, options
-        self._may_wait = may_wait
-        self._errand = Errand(loop, self._stand_in)
-        self._threads_jobs = here.jobs
-        self._outer_jobs = tuple(here.jobs)
-        self._begun = 0  # attempts that the loop has let go ahead
-        self._taken = 0  # of those, how many the thread has seen
-        self._told_of_end = False
+        self._loop, self.callers, self._options, self._may_wait = loop, callers, options, may_wait
 
     # On the loop
 
-    async def _stand_in(self) -> BaseException | None:
-        callers = self._callers
-        self.record = job = callers.submit(self._options, self._may_wait)
-        while job.state not in ENDED:
-            if self._outer_jobs:
-                with awaited_by(self._outer_jobs):
-                    await callers.begin(job, yields=False)
-            else:
-                await callers.begin(job, yields=False)
-            self._ending: asyncio.Future[tuple[BaseException | None, bool, bool]] = asyncio.Future()
-            self._begun += 1
-            self._errand.bell.ring()
-            try:
-                error, overloaded, may_retry = await self._ending
-            except asyncio.CancelledError as cancelled:
-                error, overloaded, may_retry = cancelled, False, False
-            retry, stopping = self._options.retry, not isinstance(error, Exception)
-            retry = retry if may_retry else None
-            callers.end(job, error, retry, stopping=stopping, overloaded=overloaded)
-        return job.take_error()
+    async def _first_attempt(self, outer: Sequence[Ticket], args: tuple[Any, ...]) -> None:
+        self.record = self.callers.submit(self._options, self._may_wait, args=args)
+        await self._begin(self.record, outer)
 
-    def _started(self) -> None:
-        job = self.record
+    async def _next_attempt(self, outer: Sequence[Ticket], *ending: Any) -> BaseException | None:
+        """End an attempt and begin another, or else return the job's last error."""
+        self._ended(*ending)
+        assert self.record is not None
+        if self.record.state in ENDED:
+            return self.record.take_error()
+        await self._begin(self.record, outer)
+        return None
+
+    async def _begin(self, job: Call, outer: Sequence[Ticket]) -> None:
+        with awaited_by(outer) if outer else nullcontext():
+            await self.callers.begin(job, holder=self, yields=False)
+
+    def _started(self, job: Call) -> None:
         if job.state == RUNNING and job.charge is not None and job.charge.start is None:
             job.submitter.scheduler.record_start(job)
 
     def _ended(
         self, error: BaseException | None, overloaded: bool = False, may_retry: bool = False
     ) -> None:
-        if not self._ending.done():
-            self._ending.set_result((error, overloaded, may_retry))
+        try:
+            if (job := self.record) is not None and job.holder is self:
+                retry = self._options.retry if may_retry else None
+                stopping = not isinstance(error, Exception)
+                self.callers.end(job, error, retry, stopping=stopping, overloaded=overloaded)
+        finally:
+            self._loop.finishing.discard(self)
 
     # In the thread
 
-    def begin(self, *, own: bool = True) -> None:
+    def begin(self, *, own: bool = True, args: tuple[Any, ...] = ()) -> Call:
         """Wait for a slot. If this raises, `give_up` must follow.
 
-        `own` says that it is this thread which will end the job.
+        `own` says that it is this thread which will end the job. `args` go to option functions.
         """
-        self._errand.start()
-        if not self._wait_for_attempt():
-            reraise(self._errand.result())
+        self._wait_for(partial(self._first_attempt, tuple(here.jobs), args))
+        assert self.record is not None
         if own:
-            self._threads_jobs.append(self.record)
+            self._threads_jobs = here.jobs
+            here.jobs.append(self.record)
+        return self.record
 
-    def _wait_for_attempt(self) -> bool:
-        """Return False if the job is over instead."""
-        errand, slow = self._errand, False
+    def _wait_for(self, work: Callable[[], Awaitable[Any]]) -> BaseException | None:
+        self._errand = errand = Errand(self._loop, work)
+        errand.start()
         # A worker thread learns that it has been cancelled only by asking. One that is cleaning
         # up after that must be left to finish.
         asks = running.get() is not None and isinstance(sys.exception(), Exception | None)
-        while self._begun == self._taken and not errand.done:
+        slow = False
+        while not errand.done:
             slow = not errand.bell.wait(briefly=asks) or slow
             if slow and asks:
                 with suppress(anyio.NoEventLoopError):
                     anyio.from_thread.check_cancelled()
-        if errand.done:
-            return False
-        self._taken += 1
-        if self.record.charge is not None:  # a rate counts from now, however late we were woken
-            self._loop.post(self._started)
-        return True
+        self._errand = None
+        if (job := self.record) is not None and job.charge is not None:
+            self._loop.post(self._started, job)  # a rate counts from now, however late we woke
+        return errand.result()  # type: ignore[no-any-return]
 
     def end(self, error: BaseException | None) -> None:
         """End a block. Subscribers have been told by the time that this returns."""
-        self._loop.post(self._ended, error)
-        self._told_of_end = True
-        self._leave(
-            wait=error is not None or bool(self.record.submitter.scheduler.reporter.listening)
-        )
-        self._errand.result()
+        is_watched = error is not None or self.callers.scheduler.reporter.listening
+        if is_watched and self._loop.can_answer:
+            self._errand = errand = Errand(self._loop, partial(self._next_attempt, (), error))
+            errand.start()
+            errand.wait()
+            self._errand = None
+            errand.result()
+        else:
+            self.let_go(error)
+        self._leave()
 
     def fail(
         self, error: BaseException, overloaded: bool = False, may_retry: bool = True
     ) -> BaseException | None:
         """End an attempt, and wait for the next. If there is none, return the job's last error."""
-        self._loop.post(self._ended, error, overloaded, may_retry)
         if not self._loop.can_answer:
+            self.let_go(error)
             return error
-        return None if self._wait_for_attempt() else self._errand.result()
+        ending = error, overloaded, may_retry
+        return self._wait_for(partial(self._next_attempt, tuple(here.jobs), *ending))
 
-    def let_go(self) -> None:
+    def let_go(self, error: BaseException | None = None) -> None:
         """End the job if it is not over, without waiting."""
-        if not (self._told_of_end or self._errand.done):
-            self._loop.post(self._ended, None)
+        if self.record is not None and self.record.holder is self and not self._told_of_end:
+            self._loop.finishing.add(self)
+            self._loop.post(self._ended, error)
+            self._told_of_end = True
 
     def give_up(self) -> None:
         """Give back whatever is held or asked for, at any stage."""
-        if not self._errand.done:
-            self._errand.cancel()
+        errand, loop = self._errand, self._loop
+        is_busy = errand is not None and not errand.done
+        if errand is not None and is_busy:
+            errand.cancel()  # no attempt can begin after this
+        if is_busy or (self.record is not None and self.record.holder is self):
+            loop.post(self._ended, asyncio.CancelledError())
+            self._leave()  # in case Ctrl-C comes again
+            if errand is not None:
+                errand.wait()
+            loop.catch_up()
         self._leave()
 
-    def _leave(self, *, wait: bool = True) -> None:
-        with suppress(AttributeError, ValueError):  # it had not got that far
+    def _leave(self) -> None:
+        if self._threads_jobs is not None and self.record in self._threads_jobs:
             self._threads_jobs.remove(self.record)
-        if wait:
-            self._errand.wait()
-        else:
-            self._errand.leave_to_finish()
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         try:
-            self.begin()
+            job = self.begin()
             while True:
                 try:
-                    value = copy_context().run(self._attempt, fn, args, kwargs)
+                    value = copy_context().run(self._attempt, job, fn, args, kwargs)
                 except BaseException as error:
                     last = self.fail(error, may_retry=isinstance(error, Exception))
                 else:
@@ -163,9 +170,9 @@ class ThreadJob:
             raise
 
     def _attempt(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self, job: Call, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> Any:
-        running.set((self.record, self.record.index))
+        running.set((job, job.index))
         if type(result := fn(*args, **kwargs)) is CoroutineType:
             result.close()
             raise WrongResult(

@@ -77,7 +77,9 @@ class BaseLimiter(Generic[Inner]):
         return this_process().loop.call(functools.partial(method, *args))
 
     def _new_job(self, options: JobOptions, wait: bool = True) -> ThreadJob:
-        return ThreadJob(this_process().loop, self._inner._callers, options, wait)
+        process = this_process()
+        inner = self._inners.get(process) or self._inner
+        return ThreadJob(process.loop, inner._callers, options, wait)
 
     @overload
     def __call__(
@@ -284,8 +286,8 @@ class Slot:
             raise RuntimeError("this slot is already in use: call limit.slot() for each block")
         try:
             self._job = job
-            job.begin(own=not _by_hand(sys._getframe(1)))
-            return job.record.view(job.record.index)
+            record = job.begin(own=not _by_hand(sys._getframe(1)))
+            return record.view(record.index)
         except BaseException:
             self._in_use.release()
             job.give_up()

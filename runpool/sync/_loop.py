@@ -63,7 +63,7 @@ class LoopThread:
         self._context = Context()  # for what is posted without one
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = False
-        self.finishing: set[Errand[Any]] = set()  # those that nobody waits for
+        self.finishing: set[object] = set()  # jobs whose end has been posted, and not waited for
 
     def start(self) -> None:
         with ctrl_c_held_back():  # `threading`'s own locks do not survive one
@@ -107,6 +107,11 @@ class LoopThread:
             return fn()
 
         return fn() if self.is_current else self.run(call)
+
+    def catch_up(self) -> None:
+        """Wait for all that has been posted, if waiting is of any use."""
+        if self.can_answer:
+            self.call(lambda: None)
 
     def run(self, work: Callable[[], Awaitable[R]]) -> R:
         errand = Errand(self, work)
@@ -184,7 +189,6 @@ class Errand(Generic[R]):
 
     def _end(self) -> None:
         self.done = True
-        self._loop.finishing.discard(self)
         self.bell.ring()
 
     def cancel(self) -> None:
@@ -204,15 +208,6 @@ class Errand(Generic[R]):
         collector or a fork, and then this returns at once."""
         while not self.done and self._loop.can_answer:
             self.bell.wait()
-
-    def leave_to_finish(self) -> None:
-        """In place of `wait`, if all it needs has been posted. Whatever is posted later still
-        comes after it, so only a plain read needs `catch_up`."""
-        try:
-            self._loop.finishing.add(self)
-        finally:
-            if self.done:
-                self._loop.finishing.discard(self)
 
     def result(self) -> R:
         try:
@@ -272,9 +267,9 @@ class Process:
         return self._loop
 
     def catch_up(self) -> None:
-        """Wait for the errands that were left to finish."""
-        if (loop := self._loop) is not None and loop.finishing and loop.can_answer:
-            loop.call(lambda: None)
+        """Wait for the jobs that are `finishing`. Only a plain read needs this."""
+        if (loop := self._loop) is not None and loop.finishing:
+            loop.catch_up()
 
 
 _process = Process(None)

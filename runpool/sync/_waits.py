@@ -1,8 +1,8 @@
 """Lets the search for deadlocks follow a wait through a thread.
 
-The engine knows only tasks. A job that runs in a thread has a task that stands in for it on the
-loop, and whatever the thread then waits for is an errand, with a task of its own. So while a thread
-is blocked, we record that the stand-ins of its jobs wait for that errand.
+The engine knows only tasks. A job that runs in a thread has a stand-in for one: the worker of its
+map, or its `ThreadJob`. Whatever the thread then waits for is an errand, with a task of its own. So
+while a thread is blocked, we record that the stand-ins of its jobs wait for that errand.
 """
 
 from __future__ import annotations

@@ -38,7 +38,7 @@ def test_ctrl_c(face, work):
 @pytest.mark.skipif(sys.platform == "win32", reason="it uses a POSIX timer")
 @pytest.mark.parametrize(
     "scenario",
-    ["a_map", "a_shared_map", "an_executor", "a_stream", "calls", "a_waiter", "blocks"],
+    ["a_map", "a_shared_map", "an_executor", "a_stream", "calls", "a_waiter", "blocks", "requests"],
 )
 def test_ctrl_c_at_any_moment_in_blocking_code(scenario):
     script = Path(__file__).parents[1] / "support" / "interrupted_threads.py"

@@ -6,13 +6,20 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+
+import httpx
 
 import runpool
 from runpool import sync
+from runpool.httpx import Transport
 
 limit = sync.Limiter(3)
 started, returned, seen = [], [], []
+server = httpx.MockTransport(lambda _: httpx.Response(200, content=iter([b"reply"])))
+quiet, other = Transport(limit, server), Transport(limit, server)
+request = httpx.Request("GET", "http://example.invalid")
 
 
 def job(item):
@@ -63,6 +70,12 @@ def blocks():
             pass
 
 
+def requests():
+    while True:
+        for transport in (quiet, quiet, quiet, other):
+            transport.handle_request(request).close()
+
+
 def interrupt(signum, frame):
     """The interpreter can raise before the first line of an `__exit__`, and so skip it."""
     while frame.f_code is interrupt.__code__:  # the timer below has fired before this returned
@@ -95,6 +108,8 @@ with ThreadPoolExecutor(2) as executor:
             scenario()
         except KeyboardInterrupt as error:
             assert not hasattr(error, "__notes__"), error.__notes__
+            if scenario is requests:  # a response that it had in hand is dropped
+                traceback.clear_frames(error.__traceback__)
             assert (limit.active_count, limit.pending_count) == (0, 0)
             assert sorted(started) == sorted(returned) == sorted(seen)
         else:

@@ -1,0 +1,67 @@
+"""A transport's short cut: one request leaves its slot for the next.
+
+If nobody waits or listens, and only caps apply, ending a job and submitting a like one would lead
+straight back to the same slot. So a job that has succeeded is *parked* as it is, still RUNNING, and
+the next request with the same options and key takes its record. A thread can do both without waking
+the limiter's loop, which would cost a third as much as a request on loopback.
+
+Nobody else ever meets a parked job. Any other use of the scheduler begins with `claim`, which has
+`unpark` free their slots and count their successes, and the counts that users read allow for them.
+
+Threads share nothing here but single operations on `Scheduler.parked` and `parked_successes`.
+Ctrl-C lands only at a call or a loop, so there is neither where a job changes hands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from math import inf
+from typing import Any
+
+from .._admission.scheduler import Scheduler
+from .._values.options import JobOptions
+from .callers import Call
+
+_MOST_UNCOUNTED = 1000  # then a request goes the ordinary way, and has them counted
+
+
+def park(job: Call) -> bool:
+    """End a job that has succeeded, unless this returns False."""
+    scheduler, key_state = job.submitter.scheduler, job.key_state
+    if job.attempt > 1 or not _is_allowed(scheduler, job):
+        return False
+    job.holder, job.args, job.index, job.started = None, (), None, None
+    scheduler.parked[job] = None
+    try:
+        scheduler.parked_successes.append(key_state)
+    finally:
+        # Someone may have come since the check above, and missed it. A claim outlasts the moment
+        # at which its ticket begins to count as pending, so these are read in this order.
+        if scheduler.claims or scheduler.total.pending:
+            scheduler.loop.post(scheduler.unpark_and_look_again)
+    return True
+
+
+def take(scheduler: Scheduler, options: JobOptions, key: Hashable, holder: object) -> Call | None:
+    """A parked job, which is now the first attempt of `holder`."""
+    job: Any
+    for job in scheduler.parked.copy():
+        if job.options is options and job.key == key and _is_allowed(scheduler, job):
+            try:
+                del scheduler.parked[job]
+            except KeyError:  # another thread was quicker
+                continue
+            job.holder = holder
+            return job  # type: ignore[no-any-return]
+    return None
+
+
+def _is_allowed(scheduler: Scheduler, job: Call) -> bool:
+    if scheduler.claims or scheduler.total.pending or scheduler.reporter.listening:
+        return False
+    if scheduler.learner is not None or job.charge is not None or not scheduler.limits.cap_only:
+        return False
+    key = job.key_state
+    if key is not None and (key.paused_until > -inf or len(key.holders) > key.cap):
+        return False
+    return len(scheduler.parked_successes) < _MOST_UNCOUNTED and not scheduler.loop.doomed
