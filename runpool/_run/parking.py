@@ -22,6 +22,7 @@ from .._admission.scheduler import Scheduler
 from .._values.options import JobOptions
 from .callers import Call
 
+_NOT_PAUSED = -inf
 _MOST_UNCOUNTED = 1000  # then a request goes the ordinary way, and has them counted
 
 
@@ -44,6 +45,9 @@ def park(job: Call) -> bool:
 
 def take(scheduler: Scheduler, options: JobOptions, key: Hashable, holder: object) -> Call | None:
     """A parked job, which is now the first attempt of `holder`."""
+    # A task that is about to be cancelled must start nothing.
+    if scheduler.loop.doomed or len(scheduler.parked_successes) >= _MOST_UNCOUNTED:
+        return None
     job: Any
     for job in scheduler.parked.copy():
         if job.options is options and job.key == key and _is_allowed(scheduler, job):
@@ -59,9 +63,7 @@ def take(scheduler: Scheduler, options: JobOptions, key: Hashable, holder: objec
 def _is_allowed(scheduler: Scheduler, job: Call) -> bool:
     if scheduler.claims or scheduler.total.pending or scheduler.reporter.listening:
         return False
-    if scheduler.learner is not None or job.charge is not None or not scheduler.limits.cap_only:
+    if scheduler.learner or job.charge or not scheduler.limits.cap_only:
         return False
     key = job.key_state
-    if key is not None and (key.paused_until > -inf or len(key.holders) > key.cap):
-        return False
-    return len(scheduler.parked_successes) < _MOST_UNCOUNTED and not scheduler.loop.doomed
+    return key is None or (key.paused_until == _NOT_PAUSED and len(key.holders) <= key.cap)
