@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping
+from functools import partial
 from itertools import count
 from typing import Any, Literal
 
@@ -130,12 +131,13 @@ class RedisLimits(Limits):
         return super().unfit(ticket)
 
     def take(self, ticket: Ticket, now: float) -> Answer:
-        if self.link.trouble is not None and (refusal := self._do_without(ticket)) is not None:
-            return refusal
         self._tokens[ticket] = token = next(self._count)
         self._tickets[token] = ticket
         if self.link.trouble is None:
             self._ask(ticket)
+        elif (refusal := self._do_without(ticket)) is not None:
+            del self._tokens[ticket], self._tickets[token]
+            return refusal
         return ASKED
 
     def _ask(self, ticket: Ticket) -> None:
@@ -151,9 +153,14 @@ class RedisLimits(Limits):
         if self._closed or self._on_outage == "raise":
             return self.link.unavailable()
         if self._standby is not None:
-            self._standby.ask(ticket, self.scheduler)
+            self.link.loop.from_task(partial(self._ask_standby, self._standby, ticket))
             return None
         return ticket.refusal()
+
+    def _ask_standby(self, standby: Standby, ticket: Ticket) -> None:
+        """This may come a turn of the loop late, when there is no longer any need."""
+        if ticket in self._tokens and self.link.trouble is not None and not self._closed:
+            standby.ask(ticket, self.scheduler)
 
     def confirm(self, ticket: Ticket, now: float) -> bool:
         if self._standby is not None and self._standby.serves(ticket):

@@ -15,7 +15,7 @@ from helpers import idle
 from loopback import serve
 from redis_servers import free_port, wait_for
 
-from runpool import Bucket, Deadlock, Limiter, Rate, Rejected, current_job, sync
+from runpool import Breaker, Bucket, Deadlock, Limiter, Rate, Rejected, Retry, current_job, sync
 from runpool.redis import StoreUnavailable
 
 forks = pytest.mark.skipif(sys.platform == "win32", reason="it forks")
@@ -203,3 +203,26 @@ def test_gunicorns_preloaded_workers_hold_one_cap(redis, tmp_path):
                 gunicorn.terminate()
     assert (server.most_at_once, gunicorn.returncode) == (3, 0)
     assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.parametrize("way", ["a generator's items", "jobs that a probe lets go"])
+def test_the_standby_takes_jobs_that_no_task_has_asked_for(redis, way):
+    def call(item):
+        if time.monotonic() < up_at:
+            raise OSError
+
+    standby, breaker, up_at = sync.Limiter(1), Breaker(OSError, failures=2), 0
+    with connect(redis, concurrency=4, on_outage=standby, breaker=breaker) as limit:
+        redis.kill()
+        limit.run(int)
+        with ThreadPoolExecutor(4) as threads:
+            try:
+                if way == "a generator's items":
+                    threads.submit(sync.for_each, call, iter(range(4)), limiter=limit).result(20)
+                else:
+                    up_at, call = time.monotonic() + 0.5, limit(call, retry=Retry(5, backoff=0.01))
+                    list(threads.map(call, range(4), timeout=20))
+            finally:
+                limit.clear_queue()
+        assert limit.statistics().succeeded == 5
+        wait_for(lambda: idle(standby))
