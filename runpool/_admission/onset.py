@@ -17,10 +17,10 @@ from itertools import chain
 
 from .._feedback.circuit import PATIENCE
 from .._values.pushback import Breaker
-from .ticket import Ticket
+from .ticket import BACKING_OFF, Ticket
 
-# If no other job has failed, it waits only for so many seconds plus the length of so many failures,
-# since the calls in flight may be long. Otherwise it waits for as long as a whole run could take.
+# A job that is alone in failing waits only briefly, since the calls in flight may be long. If
+# failures are slow, the wait is longer by the time that a few would take.
 _LONE_WAIT, _LONE_FAILURES = 5.0, 3
 _FIRST_LOOK, _LOOK_SHARE = 0.1, 0.25  # it looks again after this share of its wait so far
 
@@ -47,26 +47,27 @@ class Onset:
 
     def next_look(self, ticket: Ticket, served: int, now: float) -> float:
         """Until when a last attempt whose back-off is over is kept back. `now` lets it go."""
-        if ticket.sent <= served or not (ticket.in_flight or _others_will_try(ticket, served)):
+        if ticket.sent <= served:
             return now
+        newest, others_will_try = next(reversed(ticket.in_flight), None), _will_try(ticket, served)
+        if newest is None and not others_will_try:
+            return now
+        news_is_due = others_will_try or (newest is not None and newest.sent > ticket.sent)
+        took = self._took if news_is_due else 0
         if any(sent > served and job != ticket.first_sent for sent, job in self._failed):
-            longest = PATIENCE + self._breaker.failures * self._took
+            longest = PATIENCE + self._breaker.failures * took
         else:
-            longest = _LONE_WAIT + _LONE_FAILURES * self._took
+            longest = _LONE_WAIT + _LONE_FAILURES * took
         step = max(_FIRST_LOOK, _LOOK_SHARE * (now - ticket.since))
         return max(now, min(now + step, ticket.since + min(longest, self._breaker.give_up)))
 
 
-def _others_will_try(ticket: Ticket, served: int) -> bool:
-    """Whether its key, or else its limiter, has a pending job that is not kept back as well."""
-    scheduler = ticket.submitter.scheduler
-    others: Iterable[Ticket]
-    if ticket.key_state is not None:
-        others = ticket.key_state.tickets
-    elif any(each.pending > len(each.backing_off) for each in scheduler.submitters):
-        return True
-    else:
-        others = chain.from_iterable(each.backing_off for each in scheduler.submitters)
-    return not all(
-        each.sent > served and each.attempt > 1 and each.may_keep_back for each in others
-    )
+def _will_try(ticket: Ticket, served: int) -> bool:
+    """Whether a job of its key, or else its limiter, backs off and is not kept back as well."""
+    submitters = ticket.submitter.scheduler.submitters
+    others: Iterable[Ticket] = chain.from_iterable(each.backing_off for each in submitters)
+    if (key_state := ticket.key_state) is not None:
+        if key_state.users < sum(len(each.backing_off) for each in submitters):  # fewer to search
+            others = key_state.tickets
+        others = (t for t in others if t.key_state is key_state and t.state == BACKING_OFF)
+    return not all(t.sent > served and t.attempt > 1 and t.may_keep_back for t in others)

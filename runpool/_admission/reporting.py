@@ -211,7 +211,7 @@ class Reporter:
                 if audience.has_waiting and not counts.starting:  # `started` comes first
                     audience.has_waiting = False
                     notify((audience.emit, _EMPTY))
-                if audience.has_work and not counts.active:
+                if audience.has_work and not self._scheduler.active(counts):
                     audience.has_work = False
                     notify((audience.emit, _IDLE))
             if audience.predicates:

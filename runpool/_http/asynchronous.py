@@ -17,7 +17,7 @@ from .._base import checks
 from .._base.errors import Rejected
 from .._base.loops import overdue, protected
 from .._base.raising import reraise
-from .._run import parking
+from .._run import shelf
 from .._run.callers import Call
 from .._run.guard import new_guard
 from .._values.options import Cost, Key, Priority, Weight
@@ -51,21 +51,25 @@ class AsyncLimited(Rules):
     @protected
     async def handle_async_request(self, request: Any) -> Any:
         scheduler, job = self._scheduler, None
-        if scheduler.parked and self._parks and scheduler.loop.is_current():
-            job = parking.take(scheduler, self._options, self._key_of(request), self)
+        if scheduler.shelved and self._shelves and scheduler.loop.is_current():
+            job = shelf.take(scheduler, self._options, self._key_of(request), self._callers)
+        taken = job is not None
         job = job or self._callers.submit(self._options, args=(request,))
         last: Any = None  # the latest attempt's response, if that said "overloaded"
         torn: BaseException | None = None  # why its body could not be read
         while True:
             try:
-                if job.holder is None:
-                    await self._callers.begin(job, holder=self, yields=False)
+                if not taken:  # any task may be the one to close the response
+                    await self._callers.begin(job, holder=self._callers, yields=False)
             except Rejected:
                 if last is None:
                     raise
                 break
             try:
-                if job.charge is not None and job.charge.start is None:
+                if taken:
+                    taken = False
+                    await scheduler.loop.checkpoint_if_cancelled()
+                elif job.charge is not None and job.charge.start is None:
                     scheduler.record_start(job)
                 if scheduler.limits.revocable:  # a guard lets a lost lease cancel the request
                     async with new_guard(scheduler.loop) as job.guard:
@@ -169,7 +173,7 @@ class AsyncBody(Watched):
             trouble = transport._trouble_from(self._request, error)._replace(may_resend=False)
             transport._end_attempt(job, trouble, not isinstance(error, Exception))
             job.take_error()
-        elif not (transport._parks and parking.park(job)):
+        elif not (transport._shelves and shelf.put(job)):
             transport._callers.end(job, None, None, stopping=False)
 
     def __del__(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from .._base import checks
 from .._base.errors import Rejected
 from .._base.raising import reraise
-from .._run import parking
+from .._run import shelf
 from .._values.options import Cost, Key, Priority, Weight
 from .._values.retry import Retry
 from ..sync._job import ThreadJob, worked_out
@@ -42,14 +42,14 @@ class Limited(Rules):
         self._set_up(transport, *kinds, (priority, key, weight, cost, retry))
 
     def handle_request(self, request: Any) -> Any:
-        options, parks = self._options, self._parks
-        job = self._limit._new_job(options if parks else worked_out(options, (request,), {}))
+        options, shelves = self._options, self._shelves
+        job = self._limit._new_job(options if shelves else worked_out(options, (request,), {}))
         try:
-            if parks:
+            if shelves:
                 key = self._key_of(request)
-                job.record = parking.take(job.callers.scheduler, options, key, job)
+                job.record = shelf.take(job.callers.scheduler, options, key, job)
             if job.record is None:  # it is not our own: the response may go to another thread
-                job.begin(own=False, args=(request,) if parks else ())
+                job.begin(own=False, args=(request,) if shelves else ())
             return self._attempts(job, request)
         except BaseException:
             job.give_up()
@@ -138,7 +138,7 @@ class Body(Watched):
             was_open = self.forget()
             self._stream.close()
             assert job.record is not None
-            if was_open and not (self._transport._parks and parking.park(job.record)):
+            if was_open and not (self._transport._shelves and shelf.put(job.record)):
                 job.end(None)
         except BaseException:
             job.give_up()

@@ -43,7 +43,7 @@ class Rules:
         key = host_and_port if key is ... else key
         self._options = JobOptions(priority, key, weight, cost, None, retry)
         # Users' functions are called once for each request, as part of its job.
-        self._parks = all(fn is host_and_port for _, _, fn, _ in self._options.computed)
+        self._shelves = all(fn is host_and_port for _, _, fn, _ in self._options.computed)
         self._key_of: Callable[[Any], Hashable] = key if callable(key) else lambda _: key
         if transport is None:  # with no cap, or a wait for its pool would pass for a slow server
             uncapped = self._httpx.Limits(max_connections=None, max_keepalive_connections=None)

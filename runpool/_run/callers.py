@@ -238,9 +238,14 @@ class Callers:
             scheduler.loop.let_go(holder, job)
         if error is None:
             scheduler.finish(job, SUCCEEDED)
-        else:
-            scheduler.unpark()  # whether a refusal costs an attempt goes by the successes
+            return
+        scheduler.clear_shelf()  # whether a refusal costs an attempt goes by the successes
+        try:
             finish_raised(job, error, retry, stopping=stopping, overloaded=overloaded)
+        except BaseException:  # a subscriber's exit request: nobody will begin a further attempt
+            if job.state in NOT_BEGUN:
+                scheduler.withdraw({job: None})
+            raise
 
     # `run` and wrappers
 

@@ -24,9 +24,8 @@ class KeyRules:
         self.cap = math.inf if self._cap_of else _cap("per_key", per_key)
         self.rates = () if self._rates_of else rate_list("per_key_rate", per_key_rate)  # type: ignore[arg-type]
         self.rates_vary = self._rates_of is not None
-        self.limits_keys = (
-            bool(self._cap_of or self._rates_of or self.rates) or self.cap != math.inf
-        )
+        self.vary = self.rates_vary or self._cap_of is not None
+        self.limits_keys = self.vary or bool(self.rates) or self.cap != math.inf
 
     def of(self, key: Hashable) -> tuple[float | Adaptive, RateList]:
         cap, rates = self.cap, self.rates

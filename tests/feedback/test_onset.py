@@ -158,3 +158,29 @@ async def test_as_few_failures_as_attempts_cover_even_the_last_item(clock, way, 
             raise ConnectionError
 
     assert await batch(way, job, 50, 8, failures=3) == []
+
+
+@pytest.mark.parametrize("paused", ["queue", "key"])
+async def test_a_last_attempt_does_not_wait_for_jobs_that_are_paused(clock, paused):
+    async def job(item):
+        raise ConnectionError
+
+    limit = Limiter(8, breaker=Breaker(ConnectionError))
+    async with runpool.Queue(limiter=limit) as queue:
+        queue.pause() if paused == "queue" else limit.pause(key="host")
+        queue.add(anyio.sleep, 0, key="host")
+        await map_settled(job, range(2), limiter=limit, retry=RETRY)
+        assert now() < 1
+        queue.resume() if paused == "queue" else limit.resume(key="host")
+
+
+async def test_slow_failures_lengthen_the_wait_only_while_more_may_come(clock):
+    async def job(item):
+        calls.append(now())
+        await anyio.sleep(30 if item else 1000)
+        if item:
+            raise ConnectionError
+
+    calls = []
+    assert await batch("map", job, 3, 3) == [1, 2]
+    assert calls[-1] < 160

@@ -94,7 +94,7 @@ def test_each_piece_of_admissions_state_has_one_writer(owner):
             "index",
             "started",
         ):  # it clears them for the record's next job
-            writers.remove("_run/parking.py")
+            writers.remove("_run/shelf.py")
         assert writers == {owner}, field
 
 

@@ -425,3 +425,15 @@ def test_a_block_that_has_been_left_is_counted_at_once(subscribed):
             pass
         assert [each.kind for each in events[-1:]] == ["idle"] * subscribed
         assert n % 3 == 2 or reads[n % 3]() == 0
+
+
+def test_a_subscribers_exit_request_does_not_leave_a_retry_in_line():
+    def leave(event):
+        if event.kind == "retrying":
+            raise SystemExit
+
+    limit = sync.Limiter(1)
+    limit.subscribe(leave)
+    with pytest.raises(SystemExit):
+        limit.run(int, "no number", retry=Retry(2, backoff=0))
+    assert idle(limit)

@@ -210,8 +210,9 @@ def test_the_standby_takes_jobs_that_no_task_has_asked_for(redis, way):
     def call(item):
         if time.monotonic() < up_at:
             raise OSError
+        served.append(item)
 
-    standby, breaker, up_at = sync.Limiter(1), Breaker(OSError, failures=2), 0
+    standby, breaker, up_at, served = sync.Limiter(1), Breaker(OSError, failures=2), 0, []
     with connect(redis, concurrency=4, on_outage=standby, breaker=breaker) as limit:
         redis.kill()
         limit.run(int)
@@ -224,5 +225,5 @@ def test_the_standby_takes_jobs_that_no_task_has_asked_for(redis, way):
                     list(threads.map(call, range(4), timeout=20))
             finally:
                 limit.clear_queue()
-        assert limit.statistics().succeeded == 5
+        assert sorted(served) == [0, 1, 2, 3]
         wait_for(lambda: idle(standby))

@@ -1,4 +1,4 @@
-"""A transport leaves its slot for the next request, and nobody can tell."""
+"""A transport leaves its slot for the next request, and keeps it from nobody else."""
 
 import gc
 import random
@@ -15,7 +15,7 @@ from anyio.from_thread import start_blocking_portal
 from helpers import idle
 
 from runpool import Adaptive, Limiter, Rate, Rejected, Retry, sync
-from runpool._run import parking
+from runpool._run import shelf
 from runpool.httpx import AsyncTransport, Transport
 
 
@@ -49,7 +49,7 @@ def get(host="a", path=""):
 
 
 def history(seed, portal, listened_to):
-    """What a user sees of some random steps. A limiter with a subscriber parks nothing."""
+    """What a user sees of some random steps. A limiter with a subscriber shelves nothing."""
 
     def call(fn, *args):
         try:
@@ -81,7 +81,7 @@ def history(seed, portal, listened_to):
         for key in (None, "a:80", "b:80"):
             call(partial(limit.resume, key=key))
 
-    rng, held, seen, parked = random.Random(seed), [], [], 0
+    rng, held, seen, shelved = random.Random(seed), [], [], 0
     limit = (sync.Limiter if portal is None else Limiter)(3, max_wait=0)
     if listened_to:
         limit.subscribe(lambda _: None)
@@ -98,16 +98,16 @@ def history(seed, portal, listened_to):
     ]
     for _ in range(300):
         seen.append((rng.choice(steps)(), limit.active_count, call(limit.statistics)))
-        parked += bool((limit._inner if portal is None else limit)._scheduler.parked)
+        shelved += bool((limit._inner if portal is None else limit)._scheduler.shelved)
     while held:
         end("close")
-    assert idle(limit) and bool(parked) != listened_to
+    assert idle(limit) and bool(shelved) != listened_to
     return seen
 
 
 @pytest.mark.parametrize("backend", ["blocking", "asyncio", "trio"])
 @pytest.mark.parametrize("seed", range(8))
-def test_it_behaves_as_a_limiter_that_parks_nothing(backend, seed):
+def test_it_behaves_as_a_limiter_that_shelves_nothing(backend, seed):
     with start_blocking_portal(backend.replace("blocking", "asyncio")) as portal:
         portal = None if backend == "blocking" else portal
         assert history(seed, portal, False) == history(seed, portal, True)
@@ -135,7 +135,7 @@ def test_a_limit_that_is_set_during_a_request_holds_for_the_next(change):
     second.close()
 
 
-def test_a_thread_that_takes_a_parked_job_needs_nothing_of_the_loop():
+def test_a_thread_that_takes_a_shelved_job_needs_nothing_of_the_loop():
     limit, go_on = sync.Limiter(1), threading.Event()
     client = httpx.Client(transport=Transport(limit, SERVER))
     client.send(get())
@@ -170,7 +170,7 @@ def test_threads_keep_to_the_cap_and_each_success_is_counted(cap):
     assert max(counts) <= cap and limit.statistics().succeeded == 6000 and idle(limit)
 
 
-def test_a_caller_that_comes_just_as_a_job_is_parked_gets_its_slot(monkeypatch):
+def test_a_caller_that_comes_just_as_a_job_is_shelved_gets_its_slot(monkeypatch):
     def allowed_until_now(*arguments):
         allowed = is_allowed(*arguments)
         waiters.append(threads.submit(limit.run, int))
@@ -178,9 +178,9 @@ def test_a_caller_that_comes_just_as_a_job_is_parked_gets_its_slot(monkeypatch):
             pass
         return allowed
 
-    limit, waiters, is_allowed = sync.Limiter(1), [], parking._is_allowed
+    limit, waiters, is_allowed = sync.Limiter(1), [], shelf._is_allowed
     response = Transport(limit, SERVER).handle_request(get())
-    monkeypatch.setattr(parking, "_is_allowed", allowed_until_now)
+    monkeypatch.setattr(shelf, "_is_allowed", allowed_until_now)
     with ThreadPoolExecutor(1) as threads:
         response.close()
         try:
@@ -222,24 +222,18 @@ async def test_a_later_subscriber_hears_nothing_of_it(clock):
     assert kinds == ["queued", "started", "empty", "succeeded", "idle"]
 
 
-async def test_its_successes_excuse_a_refusal(clock):
+@pytest.mark.parametrize("listened_to", [False, True])
+@pytest.mark.parametrize(("key", "status"), [(None, 200), ("forgotten when idle", 429)])
+async def test_whether_an_earlier_success_excuses_a_refusal(clock, key, status, listened_to):
     def rations(request):
         return httpx.Response(next(statuses), headers={"Retry-After": "1"}, stream=Stream())
 
-    statuses = iter([200, 429, 200])
-    transport = AsyncTransport(Limiter(1), httpx.MockTransport(rations), Retry(1))
+    limit, statuses = Limiter(1), iter([200, 429, 200])
+    if listened_to:
+        limit.subscribe(lambda _: None)
+    transport = AsyncTransport(limit, httpx.MockTransport(rations), Retry(1), key=key)
     client = httpx.AsyncClient(transport=transport)
-    assert [(await client.send(get())).status_code for _ in range(2)] == [200, 200]
-
-
-async def test_a_cancelled_request_is_not_sent(two_backends, server):
-    limit = Limiter(1)
-    async with httpx.AsyncClient(transport=AsyncTransport(limit)) as client:
-        await client.get(server.url)
-        with anyio.CancelScope() as scope:
-            scope.cancel()
-            await client.get(server.url)
-    assert scope.cancelled_caught and limit.statistics().cancelled == 1 and idle(limit)
+    assert [(await client.send(get())).status_code for _ in range(2)] == [200, status]
 
 
 def test_it_keeps_neither_the_request_nor_the_limiter_alive():
@@ -253,3 +247,52 @@ def test_it_keeps_neither_the_request_nor_the_limiter_alive():
     del limit
     gc.collect()
     assert references[1]() is None
+
+
+async def test_a_cancelled_task_sends_nothing_even_to_a_transport_that_never_waits(clock):
+    limit, sent = Limiter(1), []
+    server = httpx.MockTransport(lambda request: sent.append(request) or respond(request))
+    client = httpx.AsyncClient(transport=AsyncTransport(limit, server))
+    await client.send(get())
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        await client.send(get())
+    assert scope.cancelled_caught and len(sent) == 1
+    assert limit.statistics().cancelled == 1 and idle(limit)
+
+
+@pytest.mark.parametrize(("option", "value"), [("per_key", 1), ("per_key_rate", Rate(1, per=99))])
+def test_a_function_of_the_key_is_asked_again_once_the_key_was_idle(option, value):
+    table = {}
+    limit = sync.Limiter(max_wait=0, **{option: table.get})
+    transport = Transport(limit, SERVER)
+    transport.handle_request(get()).close()
+    table["a:80"] = value
+    response = transport.handle_request(get())
+    with pytest.raises(Rejected):
+        transport.handle_request(get())
+    response.close()
+
+
+def test_a_subscriber_that_comes_during_a_request_hears_when_all_is_idle():
+    limit, kinds = sync.Limiter(2), []
+    transport = Transport(limit, SERVER)
+    first, second = transport.handle_request(get()), transport.handle_request(get())
+    first.close()
+    limit.subscribe(lambda event: kinds.append(event.kind))
+    second.close()
+    assert kinds == ["succeeded", "idle"]
+
+
+async def test_a_transport_need_not_be_hashable_and_is_not_kept_alive(clock):
+    class Unhashable(AsyncTransport):
+        __hash__ = None
+
+    limit = Limiter(1)
+    reference = weakref.ref(transport := Unhashable(limit, SERVER))
+    with pytest.raises(httpx.ConnectError):
+        await transport.handle_async_request(get(path="unreachable"))
+    await (await transport.handle_async_request(get())).aclose()
+    del transport
+    gc.collect()
+    assert reference() is None and idle(limit)
