@@ -49,10 +49,10 @@ class Onset:
         """Until when a last attempt whose back-off is over is kept back. `now` lets it go."""
         if ticket.sent <= served:
             return now
-        newest, others_will_try = next(reversed(ticket.in_flight), None), _will_try(ticket, served)
-        if newest is None and not others_will_try:
+        newest = next(reversed(ticket.in_flight), ticket)
+        news_is_due = newest.sent > ticket.sent or _will_try(ticket, served)
+        if not (news_is_due or ticket.in_flight):
             return now
-        news_is_due = others_will_try or (newest is not None and newest.sent > ticket.sent)
         took = self._took if news_is_due else 0
         if any(sent > served and job != ticket.first_sent for sent, job in self._failed):
             longest = PATIENCE + self._breaker.failures * took

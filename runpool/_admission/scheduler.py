@@ -272,7 +272,7 @@ class Scheduler:
         delay: float = 0,
         keeps_place: bool = False,
     ) -> None:
-        """End an attempt. All end here, but for the successes that `reuse` and `clear_shelf` count.
+        """End an attempt. All end here, but for those that `reuse` and `clear_shelf` count.
 
         Args:
             state: SUCCEEDED, FAILED or CANCELLED; or BACKING_OFF, to try again after `delay`.
