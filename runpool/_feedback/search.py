@@ -96,6 +96,11 @@ class Search:
     def is_checking(self) -> bool:
         return self._check is not None
 
+    @property
+    def usual_limit(self) -> int:
+        """The limit, but for any check that is under way."""
+        return self.limit if self._check is None else round(self._check.level)
+
     def round_size(self, peak: int) -> int:
         """`peak` is the most that were in flight lately, which may be far below the limit."""
         busy = min(self.limit, peak)

@@ -185,11 +185,13 @@ class Throttle:
         latest_call: int,
         trip: float,
         allowed: int,
+        usual: int,
         acquittals_needed: int,
         certain: bool,
     ) -> bool:
         """Return whether it is put down to overshoot.
 
+        `usual` is what `allowed` would be without a check: an outage goes back to that.
         A cut needs so many acquittals since the last. `certain` says that this is no chance.
         """
         self._inflated_call = latest_call
@@ -226,7 +228,7 @@ class Throttle:
         self._climb = max(CLIMB_SECONDS, CLIMB_TRIPS * trip, CLIMB_PAUSES * (pause or 0))
         if self._window >= allowed:
             self._climb /= HURRY
-        self._before_cut = min(level, self._ceiling)
+        self._before_cut = min(self._window, usual, self._ceiling)
         self._find_ceiling(level, crowd, now, trip)
         left = self._ceiling * (TIMEOUT_CUT if timed_out else CUT)
         self._window = self._bottom = max(left, min(1, trip / LONGEST_GAP))

@@ -178,6 +178,7 @@ class Tuner:
             latest_call=self._calls,
             trip=self.trip,
             allowed=self._search.limit,
+            usual=self._search.usual_limit,
             acquittals_needed=acquittals_needed,
             certain=certain,
         )

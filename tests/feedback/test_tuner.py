@@ -355,3 +355,14 @@ def test_the_limit_keeps_its_bounds(low, room, spells, seed):
                 assert tuner.refused(call, now, pause, ending == "late") in (True, False)
             assert type(tuner.limit) is int and low <= tuner.limit <= low + room
             assert tuner.next_start < math.inf
+
+
+def test_an_outage_that_begins_during_a_check_goes_back_to_the_limit_before_it():
+    caller, server = Caller(), queue(40)
+    caller.run(server, 2000)
+    while caller.tuner.limit > 25:  # until a check lowers it
+        caller.run(server, 1)
+    for _ in range(10):
+        caller.fail_one()
+    caller.tuner.outage_ended(caller.now + 30, 30)
+    assert caller.tuner.gap < caller.tuner.trip / 35
