@@ -8,6 +8,7 @@ slow calls, which say nothing of a queue, do not drown the rest.
 from __future__ import annotations
 
 from math import exp, log
+from typing import NamedTuple
 
 # Anything quicker counts as this quick. Below it, a run time is mostly the wait for our own event
 # loop, which grows with every job that is added, and there is no server to spare.
@@ -16,6 +17,14 @@ INSTANT = 0.002
 # still running when a call from this many rounds later has come back.
 STRAGGLERS = 0.05
 PATIENCE = 4
+
+
+class Sample(NamedTuple):
+    """What a round has measured."""
+
+    run_time: float  # the typical one
+    noise: float  # the variance of the logarithm of a run time
+    calls: int
 
 
 class Round:
@@ -57,14 +66,12 @@ class Round:
         self.waiting -= 1
         return self.waiting <= self._enough
 
-    def result(self) -> tuple[float, float, int] | None:
-        """The typical run time, the variance of the logarithms, and how many calls that is from.
-
-        A call that is still running counts as the slowest that ended. None if too few succeeded.
-        """
+    def result(self) -> Sample | None:
+        """None if too few succeeded. A call still running counts as the slowest that ended."""
         if self._timed < 2:
             return None
         count = self._timed + self.waiting
         mean = (self._sum + self.waiting * self._longest) / count
         squares = (self._squares + self.waiting * self._longest**2) / count
-        return INSTANT * exp(mean), max(0, squares - mean * mean) * count / (count - 1), count
+        noise = max(0, squares - mean * mean) * count / (count - 1)
+        return Sample(INSTANT * exp(mean), noise, count)

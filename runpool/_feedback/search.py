@@ -16,7 +16,7 @@ from __future__ import annotations
 from math import exp, inf, sqrt
 from typing import NamedTuple
 
-from .round import INSTANT, Round
+from .round import INSTANT, Round, Sample
 
 FIRST_LIMIT = 4  # few servers mind this many, and it is only six doublings from 256
 LEAST_LIMIT = 2  # at 1, a call that hangs would stop all others, and the search with them
@@ -50,14 +50,6 @@ DEEP_CHECK = 0.25
 QUICKER = 0.93  # a run time that falls below this share has really fallen
 ALL_QUEUE = 0.6  # and if below this, there is probably more queue to drain
 SPARE = 1.15  # a check ends at this times the limit that just keeps the server busy
-
-
-class Sample(NamedTuple):
-    """What a round has measured."""
-
-    run_time: float
-    noise: float  # the variance of the logarithm of a run time
-    calls: int
 
 
 class Check(NamedTuple):
@@ -109,9 +101,9 @@ class Search:
         return max(FEWEST_CALLS, busy, round(wanted))
 
     def learn(self, ended: Round) -> None:
-        if (result := ended.result()) is None:
+        if (sample := ended.result()) is None:
             return
-        run_time, noise, calls = sample = Sample(*result)
+        run_time, noise, calls = sample
         weight = NOISE_RISE if noise > self._noise else calls / (calls + NOISE_MEMORY)
         self._noise += (noise - self._noise) * weight
         error = sqrt(max(noise, self._noise) / calls)

@@ -133,8 +133,7 @@ class Callers:
             if self._decides_late:
                 self._note(job)
         except BaseException:  # a subscriber's exit request
-            if job.state in NOT_BEGUN:
-                scheduler.withdraw({job: None})
+            self._withdraw_if_waiting(job)
             raise
         finally:
             scheduler.unclaim()
@@ -188,8 +187,7 @@ class Callers:
                     await scheduler.wait(job)
             await loop.checkpoint_if_cancelled()
         except BaseException:
-            if job.state in NOT_BEGUN:
-                scheduler.withdraw({job: None})
+            self._withdraw_if_waiting(job)
             raise
         finally:
             if timer is not None:
@@ -220,6 +218,10 @@ class Callers:
         if scheduler.limits.revocable:
             job.guard = await new_guard(loop).__aenter__()
 
+    def _withdraw_if_waiting(self, job: Call) -> None:
+        if job.state in NOT_BEGUN:
+            self.scheduler.withdraw({job: None})
+
     def _too_long(self) -> Rejected:
         return Rejected("waited", f"no slot came free within the max_wait of {self.max_wait:g} s")
 
@@ -243,8 +245,7 @@ class Callers:
         try:
             finish_raised(job, error, retry, stopping=stopping, overloaded=overloaded)
         except BaseException:  # a subscriber's exit request: nobody will begin a further attempt
-            if job.state in NOT_BEGUN:
-                scheduler.withdraw({job: None})
+            self._withdraw_if_waiting(job)
             raise
 
     # `run` and wrappers

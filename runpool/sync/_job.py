@@ -33,7 +33,6 @@ class ThreadJob:
     record: Call | None = None  # once it has been submitted
     _errand: Errand[BaseException | None] | None = None  # while the thread waits for one
     _threads_jobs: list[Ticket] | None = None  # if it is one of those
-    _told_of_end = False
 
     def __init__(
         self, loop: LoopThread, callers: Callers, options: JobOptions, may_wait: bool = True
@@ -130,10 +129,9 @@ class ThreadJob:
 
     def let_go(self, error: BaseException | None = None) -> None:
         """End the job if it is not over, without waiting."""
-        if self.record is not None and self.record.holder is self and not self._told_of_end:
+        if self.record is not None and self.record.holder is self:
             self._loop.finishing.add(self)
             self._loop.post(self._ended, error)
-            self._told_of_end = True
 
     def give_up(self) -> None:
         """Give back whatever is held or asked for, at any stage."""
