@@ -1,7 +1,10 @@
 """A checkpoint beside the caches that people use instead, and as it grows to a million items."""
 
 import asyncio
+import dataclasses
+import functools
 import gc
+import os
 import statistics
 import tempfile
 import time
@@ -10,9 +13,14 @@ from pathlib import Path
 
 import diskcache
 import joblib
+import numpy
+import openai
+import pandas
+import pydantic
 from harness import AT_ONCE, table
 
 import runpool
+from runpool._checkpoint.job.fingerprint import fingerprint
 
 ITEMS, MILLION, ROUNDS = 10_000, 1_000_000, 5
 
@@ -122,5 +130,89 @@ def as_it_grows():
     return table([*header, "more bytes an item", "longest hold of the loop"], rows)
 
 
+async def failing(item):
+    await asyncio.sleep(0)
+    raise ConnectionError(f"Server error '503 Service Unavailable' for url 'http://a/{item}?b=c'")
+
+
+def with_failures():
+    def seconds(job):
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"concurrency": AT_ONCE, "checkpoint": Path(folder, "db")}
+            gc.collect()
+            began = time.perf_counter()
+            asyncio.run(runpool.map_settled(job, range(ITEMS), **options))
+            return time.perf_counter() - began
+
+    rounds = [(seconds(job), seconds(failing)) for _ in range(ROUNDS)]
+    good, bad = (statistics.median(each) / ITEMS * 1e6 for each in zip(*rounds, strict=True))
+    header = ["wall µs an item, if none fails", "if all do", "ratio"]
+    return table(header, [[f"{good:.1f}", f"{bad:.1f}", f"{bad / good:.2f}x"]])
+
+
+class Verdict(pydantic.BaseModel):
+    reason: str = pydantic.Field(description="Why")
+    score: int
+
+
+@dataclasses.dataclass
+class Row:
+    id: int
+    text: str
+
+
+PROMPT, SETTINGS = "Judge this: {}", {"model": "small", "temperature": 0}
+
+
+def typical_job():
+    def messages(text):
+        return [{"role": "user", "content": PROMPT.format(text)}]
+
+    async def ask(text):
+        options = {"response_format": Verdict, "user": os.getenv("TEAM"), **SETTINGS}
+        return await client.chat.completions.parse(messages=messages(text), **options)
+
+    client = openai.AsyncOpenAI(api_key="none")
+    return ask
+
+
+def reading(make):
+    return lambda: functools.partial(lambda table, item: table[item], make())
+
+
+def texts(count, length):
+    return [f"{n:<{length}}" for n in range(count)]
+
+
+# Each table takes about 100 MB of memory.
+JOBS = {
+    "a typical job": typical_job,
+    "an array": reading(lambda: numpy.random.default_rng(0).random((12_500, 1000))),
+    "a DataFrame of numbers and text": reading(
+        lambda: pandas.DataFrame({"n": range(600_000), "x": 0.5, "text": texts(600_000, 100)})
+    ),
+    "a list of dicts": reading(
+        lambda: [{"id": n, "text": text} for n, text in enumerate(texts(270_000, 100))]
+    ),
+    "a dict of texts": reading(
+        lambda: dict(zip(texts(400_000, 20), texts(400_000, 100), strict=True))
+    ),
+    "a list of dataclasses": reading(lambda: [*map(Row, range(360_000), texts(360_000, 100))]),
+}
+
+
+def fingerprints():
+    def milliseconds(job):
+        began = time.perf_counter()
+        fingerprint(job)
+        return (time.perf_counter() - began) * 1e3
+
+    rows = [
+        [name, f"{statistics.median(map(milliseconds, [make()] * 3)):.0f}"]
+        for name, make in JOBS.items()
+    ]
+    return table(["fingerprint of", "ms"], rows)
+
+
 def run():
-    return f"{against_peers()}\n\n{as_it_grows()}"
+    return "\n\n".join([against_peers(), as_it_grows(), with_failures(), fingerprints()])

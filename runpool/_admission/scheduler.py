@@ -286,9 +286,6 @@ class Scheduler:
             self.controls.begin_pause(pause, ticket.key, now)
         learner = self.learner
         feedbacks = () if learner is None else learner.ended(ticket, state, now)
-        if ticket.submitter.keeps_places and state == SUCCEEDED:
-            ticket.submitter.kept += 1
-            ticket.submitter.used += 1
         if not (ticket.submitter.pending and self._hand_over_slot(ticket)):
             self._release(ticket, now)
         if state == BACKING_OFF:
@@ -460,7 +457,7 @@ class Scheduler:
             and self.heaviest == 1
             and not self.keys.states
             and submitter.used <= submitter.cap
-            and not submitter.paused
+            and not (submitter.paused or submitter.keeps_places)
             and self.learner is None
         ):
             return False
@@ -556,6 +553,9 @@ class Scheduler:
         if ticket.key_state is not None:
             ticket.key_state.succeeded += state == SUCCEEDED
             self._leave_key(ticket, now)
+        if submitter.keeps_places and state in (SUCCEEDED, FAILED):
+            submitter.kept += 1
+            submitter.used += 1
         if state == SUCCEEDED:
             total.succeeded += 1
             submitter.succeeded += 1

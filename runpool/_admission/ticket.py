@@ -213,7 +213,7 @@ class Submitter(Counts):
         self.on_granted, self.on_changed, self.on_ended = on_granted, on_changed, on_ended
         self.clock_watcher, self.before_clear = clock_watcher, before_clear
         self.weighted = weighted  # whether a ticket takes its weight out of `cap`, or just 1
-        self.keeps_places = False  # whether a success holds on to its place until `free_places`
+        self.keeps_places = False  # whether a job that succeeds or fails waits for `free_places`
 
         # `Controls`'s
         self.cap = DEFAULT_CAP if cap is None else cap

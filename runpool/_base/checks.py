@@ -106,6 +106,14 @@ def cost(value: Any) -> dict[str, float] | None:
     return {unit: amount(f"cost[{unit!r}]", n, zero=True) for unit, n in value.items()} or None
 
 
+def not_table(items: object) -> None:
+    if hasattr(type(items), "columns") and hasattr(type(items), "shape"):
+        raise TypeError(
+            f"items is a {type(items).__name__}, and iterating over one gives its columns: pass "
+            "its rows, such as items.itertuples() in pandas or items.iter_rows() in Polars"
+        )
+
+
 def not_generator(name: str, fn: Any) -> None:
     """Refuse a callable that yields: calling it would run none of its code."""
     while type(fn) is not FunctionType:

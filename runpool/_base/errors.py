@@ -110,3 +110,8 @@ class WrongResult(Misuse, TypeError):
 
 class ExecutorClosed(Misuse, RuntimeError):
     """The executor of `in_executor` has shut down."""
+
+
+def is_outcome(error: BaseException) -> bool:
+    """Whether it can be an item's outcome. Exit requests, deadlock and misuse end the call."""
+    return isinstance(error, Exception) and not isinstance(error, Deadlock | Misuse)

@@ -1,1 +1,1 @@
-"""The checkpoint file, and how items and functions are recognised in it. It knows no engine."""
+"""The checkpoint file, and how items and jobs are recognised in it. It knows no engine."""

@@ -13,14 +13,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 _APPLICATION = int.from_bytes(b"rnpl")
+_LOOKUP = """(
+    digest BLOB, position INTEGER, row INTEGER, PRIMARY KEY (digest, position, row)
+) WITHOUT ROWID"""
 _SCHEMA = f"""
     PRAGMA journal_mode = OFF;
     BEGIN;
     PRAGMA application_id = {_APPLICATION};
-    PRAGMA user_version = {FORMAT};
+    PRAGMA user_version = 1;
     CREATE TABLE about (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
     CREATE TABLE results (
         row INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -29,12 +33,26 @@ _SCHEMA = f"""
         id,
         value NOT NULL
     );
-    CREATE TABLE lookup (
-        digest BLOB, position INTEGER, row INTEGER, PRIMARY KEY (digest, position, row)
-    ) WITHOUT ROWID;
+    CREATE TABLE lookup {_LOOKUP};
     COMMIT;
-    PRAGMA journal_mode = WAL;
 """
+# What format 2 adds. A new file goes the same way as an old one, so the two cannot differ.
+_TO_FORMAT_2 = (
+    """CREATE TABLE unfinished (
+        row INTEGER PRIMARY KEY AUTOINCREMENT,
+        digest BLOB NOT NULL,
+        position INTEGER NOT NULL,
+        id,
+        error TEXT,
+        message TEXT,
+        attempts INTEGER,
+        at REAL
+    )""",
+    f"CREATE TABLE unfinished_lookup {_LOOKUP}",
+    "INSERT INTO about SELECT 'format 1 rows', coalesce(max(row), 0) FROM results",
+    "PRAGMA user_version = 2",
+)
+_NO_LOCKS = "win32-none" if sys.platform == "win32" else "unix-none"
 _LOGS = ("-wal", "-shm")  # SQLite's, beside the file while it is in use or after a crash
 
 
@@ -74,12 +92,15 @@ def _damaged(path: Path) -> ValueError:
     )
 
 
-def _connect(path: Path, wait: float = 5, mode: str = "rw") -> sqlite3.Connection:
+def _connect(path: Path, wait: float = 5, options: str = "mode=rw") -> sqlite3.Connection:
     """Its owner sees to it that one thread at a time uses it."""
-    uri = f"{path.as_uri()}?mode={mode}"
-    return sqlite3.connect(
+    uri = f"{path.as_uri()}?{options}"
+    connection = sqlite3.connect(
         uri, timeout=wait, isolation_level=None, check_same_thread=False, uri=True
     )
+    connection.execute("PRAGMA fullfsync = ON")  # on macOS, a plain sync does not reach the disk
+    connection.execute("PRAGMA checkpoint_fullfsync = ON")
+    return connection
 
 
 def _make_empty(path: Path) -> None:
@@ -87,26 +108,39 @@ def _make_empty(path: Path) -> None:
     os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
 
-def _check_owner(path: Path) -> None:
+def _refuse_folder(path: Path) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"the checkpoint {path} is a folder: give the path of a file")
+
+
+def check_owner(path: Path) -> None:
+    """This must come before anything in the file is unpickled."""
+    _refuse_folder(path)
     for each in (path, *(beside(path, log) for log in _LOGS)) if sys.platform != "win32" else ():
         with suppress(FileNotFoundError):
             status = each.stat()
             if status.st_uid != os.geteuid() or status.st_mode & 0o022:
                 raise PermissionError(
-                    f"another user owns or can write {each}, and reading a checkpoint can run "
-                    "code. If you trust it, make it yours and 'chmod 600' it"
+                    f"another user owns or can write {each}, and unpickling it can run code. If "
+                    "you trust it, make it yours and 'chmod 600' it. A checkpoint with codec=json "
+                    "may be shared"
                 )
 
 
 def open_existing(path: Path, *, to_write: bool = False) -> sqlite3.Connection:
-    _check_owner(path)
+    _refuse_folder(path)
     has_log, size = beside(path, "-wal").exists(), path.stat().st_size
     # The last connection to close deletes the log, unless it is read-only. A reader must not, lest
     # it belong to a writer whose locks have gone, as they do if that process copies the file.
-    connection = _connect(path, mode="ro" if has_log and not to_write else "rw")
+    options = "mode=ro" if has_log and not to_write else "mode=rw"
+    # A reader makes the log and its index if they are not there, unless it is told not to lock.
+    is_alone = not (to_write or beside(path, "-shm").exists() or _can_write(path.parent))
+    if is_alone:
+        options = f"mode=ro&vfs={_NO_LOCKS}" if has_log else "immutable=1"
+    connection = _connect(path, options=options)
     try:
+        if is_alone:
+            connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # keep the index in memory
         application, version, page = (
             connection.execute(f"PRAGMA {name}").fetchone()[0]
             for name in ("application_id", "user_version", "page_size")
@@ -126,9 +160,27 @@ def open_existing(path: Path, *, to_write: bool = False) -> sqlite3.Connection:
     return connection
 
 
-def create_if_absent(path: Path) -> None:
+def _can_write(folder: Path) -> bool:
+    return os.access(folder, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
+def format_of(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def migrate(writer: sqlite3.Connection) -> None:
+    """Within the caller's transaction, so that a crash leaves the old format whole."""
+    for statement in _TO_FORMAT_2 if format_of(writer) == 1 else ():
+        writer.execute(statement)
+
+
+def about(connection: sqlite3.Connection) -> dict[str, Any]:
+    return dict(connection.execute("SELECT name, value FROM about"))
+
+
+def _create_if_absent(path: Path) -> None:
     """Only the writer may call this. The file appears whole or not at all."""
-    _check_owner(path)
+    _refuse_folder(path)
     if path.exists() and (path.stat().st_size or not path.is_file()):
         return
     for suffix in ("-new", *_LOGS):  # the logs of a deleted file would be applied to this one
@@ -137,13 +189,26 @@ def create_if_absent(path: Path) -> None:
     try:
         with closing(_connect(draft)) as connection:
             connection.executescript(_SCHEMA)
+            migrate(connection)
+            connection.execute("PRAGMA journal_mode = WAL")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
 @contextmanager
-def sole_writer(path: Path) -> Iterator[None]:
+def writer(path: Path, *, create: bool) -> Iterator[sqlite3.Connection]:
+    if not create:
+        path.stat()  # to fail before a lock is made beside nothing
+    with _sole_writer(path):
+        _create_if_absent(path)
+        with closing(open_existing(path, to_write=True)) as connection:
+            connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0")
+            yield connection
+
+
+@contextmanager
+def _sole_writer(path: Path) -> Iterator[None]:
     """Hold a lock that the system lets go of when the process dies.
 
     It is SQLite's lock on an empty file beside the checkpoint, since one on the checkpoint itself

@@ -21,6 +21,9 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
+from .libraries import taken_apart
+from .objects import attributes, is_model, tuple_fields
+
 _DEEPEST = 100
 
 
@@ -28,8 +31,9 @@ class NotPlain(Exception):
     """Says what it is about a value that has no digest."""
 
 
-def digest(value: object) -> bytes:
-    return blake2b(_spelt(value, 0), digest_size=16).digest()
+def digest(value: object, format: int = 2) -> bytes:
+    """Format 1 took a named tuple for a tuple, and knew no models and no libraries' values."""
+    return blake2b(_spelt(value, 0, format), digest_size=16).digest()
 
 
 def _part(kind: bytes, content: bytes) -> bytes:
@@ -40,7 +44,7 @@ def _text(kind: bytes, text: str) -> bytes:
     return _part(kind, str.encode(text, "utf-8", "surrogatepass"))
 
 
-def _spelt(value: Any, depth: int) -> bytes:
+def _spelt(value: Any, depth: int, format: int) -> bytes:
     if type(value) is str:
         return _text(b"s", value)
     if type(value) is int:
@@ -52,30 +56,39 @@ def _spelt(value: Any, depth: int) -> bytes:
             None if isinstance(value, enum.Flag) else value.name,
         ]
         with suppress(NotPlain):
-            member.append(_spelt(value.value, depth))
-        return _part(b"e", _spelt(member, 0))
-    is_dataclass = dataclasses.is_dataclass(type(value))
+            member.append(_spelt(value.value, depth, 1))  # in format 2 as well
+        return _part(b"e", _spelt(member, 0, 1))
+    kind = type(value)
+    is_dataclass = dataclasses.is_dataclass(kind)
     if not is_dataclass and not isinstance(value, tuple | list | dict | set | frozenset):
-        return _single(value)
-    if depth == _DEEPEST:
+        if (spelt := single(value)) is not None:
+            return spelt
+        if format == 1 or (parts := _parts(value)) is None:
+            raise NotPlain(f"is or holds a {kind.__qualname__}")
+        return _part(b"o", _spelt(parts, depth, format))
+    if depth >= _DEEPEST:
         raise NotPlain(f"contains itself, or is over {_DEEPEST} levels deep")
     depth += 1
     if is_dataclass:
         fields = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
         fields |= _attributes(value)
-        return _part(b"c", _text(b"s", type(value).__qualname__) + _pairs(fields, depth))
-    hides_items = isinstance(value, dict) and type(value).items not in (
-        dict.items,
-        OrderedDict.items,
-    )
+        return _part(b"c", _text(b"s", kind.__qualname__) + _pairs(fields, depth, format))
+    hides_items = isinstance(value, dict) and kind.items not in (dict.items, OrderedDict.items)
     if hides_items or _attributes(value):  # as a MultiDict does
-        raise NotPlain(f"is or holds a {type(value).__qualname__}")
+        raise NotPlain(f"is or holds a {kind.__qualname__}")
     if isinstance(value, dict):
-        return _pairs(value, depth)
-    parts = [_spelt(each, depth) for each in value]
+        return _pairs(value, depth, format)
+    members = [_spelt(each, depth, format) for each in value]
     if isinstance(value, set | frozenset):
-        return _part(b"{", b"".join(sorted(parts)))
-    return _part(b"(" if isinstance(value, tuple) else b"[", b"".join(parts))
+        return _part(b"{", b"".join(sorted(members)))
+    if format > 1 and kind is not tuple and (names := tuple_fields(kind)) is not None:
+        return _part(b"n", _spelt((kind.__qualname__, *names), 0, format) + b"".join(members))
+    return _part(b"(" if isinstance(value, tuple) else b"[", b"".join(members))
+
+
+def _parts(value: object) -> tuple[str, object] | None:
+    kind = type(value)
+    return (kind.__qualname__, attributes(value)) if is_model(kind) else taken_apart(value)
 
 
 def _attributes(value: object) -> dict[str, Any]:
@@ -85,12 +98,13 @@ def _attributes(value: object) -> dict[str, Any]:
     return {name: own[name] for name in own.keys() - {*cached, "__orig_class__"}}
 
 
-def _pairs(values: dict[Any, Any], depth: int) -> bytes:
-    pairs = [_spelt(key, depth) + _spelt(value, depth) for key, value in values.items()]
+def _pairs(values: dict[Any, Any], depth: int, format: int) -> bytes:
+    pairs = [_spelt(k, depth, format) + _spelt(v, depth, format) for k, v in values.items()]
     return _part(b"m", b"".join(sorted(pairs)))
 
 
-def _single(value: Any) -> bytes:
+def single(value: Any) -> bytes | None:
+    """The spelling of a value that has no parts, such as a number or a date. Else None."""
     numpy_kind = getattr(getattr(value, "dtype", None), "kind", None)
     if value is None or isinstance(value, bool) or (numpy_kind == "b" and value.ndim == 0):
         return _text(b"k", str(value))
@@ -99,9 +113,9 @@ def _single(value: Any) -> bytes:
     if isinstance(value, bytes | bytearray):
         return _part(b"b", bytes(value))
     if numpy_kind == "m":  # a timedelta64 passes for an integer, whatever its unit
-        raise NotPlain("is or holds a numpy timedelta64")
+        return None
     if isinstance(value, numbers.Integral):  # numpy's too
-        return _spelt(int(value), 0)
+        return _spelt(int(value), 0, 1)
     if isinstance(value, numbers.Rational):
         return _text(b"q", f"{value.numerator:x}/{value.denominator:x}")
     if isinstance(value, numbers.Real):
@@ -121,4 +135,4 @@ def _single(value: Any) -> bytes:
     if isinstance(value, datetime.timedelta):
         nanoseconds = getattr(value, "nanoseconds", 0)  # pandas has them
         return _text(b"l", f"{value.days},{value.seconds},{value.microseconds},{nanoseconds}")
-    raise NotPlain(f"is or holds a {type(value).__qualname__}")
+    return None

@@ -1,204 +1,279 @@
-"""One batch's use of its checkpoint: finding each item's stored result, and adding new ones.
+"""One batch's use of its checkpoint: finding each item's stored result, and adding new outcomes.
 
-Rows are only appended, which costs the same however many there are. An index by digest would cost
-a page written at random for each. So a batch begins by indexing what earlier ones stored, all at
-once and in order, and never looks up a row of its own.
+An item without a result may have a row in `unfinished`. That records its failure, or else only
+holds its place. Suppose that of two equal items the second is stored, and the process dies while
+the first runs. Without a row of its own, the first would take the second's result on a resume.
 
 Every method blocks. For those that can take long, it also says how much work they are.
 """
 
 from __future__ import annotations
 
-import json
 import sqlite3
-from contextlib import ExitStack, closing
-from typing import Any, NamedTuple
+import time
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from .._base import checks
-from . import file
-from .checkpoint import Checkpoint, codec_name, decode, other_codec, stored_id
-from .fingerprint import Fingerprint
+from .._base.credentials import without_credentials
+from . import file, rows
+from .change import Job
+from .checkpoint import Checkpoint
 from .identity import NotPlain, digest
+from .rows import Finder, Found
+from .values import can_run_code, codec_name, decode, encode, other_codec, stored_id
 
 _LONGEST_LOG = 8 << 20  # bytes, roughly, after which the log is moved into the file
 _PER_COMMIT, _PER_ROW = 12_000, 100  # bytes that each adds to the log, besides the values
-_FEW_EQUAL = 32  # equal items that may be stepped over. Beyond that, we remember where we were.
-
-_FIND = """
-    SELECT lookup.position, row, value FROM lookup JOIN results USING (row)
-    WHERE lookup.digest = ? AND (lookup.position, lookup.row) > (?, ?)
-    ORDER BY lookup.position, lookup.row
-"""
-
-
-class Name(NamedTuple):
-    """What a row says about its item."""
-
-    digest: bytes
-    position: int
-    id: str | int | bytes | None
-
-
-Row = tuple[bytes, int, str | int | bytes | None, str | bytes]  # a name and a value
+_TO_INDEX = 4096  # bytes that may have to be read to index one row
+_LONGEST_MESSAGE = 2000  # characters
 
 MISSING: Any = object()
 
 
+@dataclass(slots=True)
+class _Item:
+    """One that is being run."""
+
+    digest: bytes
+    position: int
+    id: str | int | bytes | None
+    row: int | None = None  # in `unfinished`
+
+
+@dataclass
+class Changes:
+    """What is to go into the next commit."""
+
+    results: list[tuple[Any, ...]] = field(default_factory=list)
+    unfinished: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by row
+    finished: list[tuple[int]] = field(default_factory=list)  # rows to delete from `unfinished`
+    size: int = 0  # bytes, roughly
+
+
 class Store:
-    def __init__(self, checkpoint: Checkpoint, function: Fingerprint) -> None:
+    def __init__(self, checkpoint: Checkpoint, job: Job, items: object) -> None:
         """Open the file, or raise. Then `start` must come first, and `close` last."""
-        self._checkpoint, self._path, self._function = checkpoint, checkpoint.path, function
+        self._checkpoint, self._path, self._job = checkpoint, checkpoint.path, job
+        self._items: Any = items if type(items) in (list, tuple) and checkpoint.id is None else ()
         self.unflushed = 0  # bytes in the log, roughly
-        self._resume_at: dict[bytes, tuple[int, int]] = {}
+        self._running: dict[int, _Item] = {}  # by position
+        self._latest: dict[bytes, _Item] = {}  # the last of those with each digest
+        self._changes = Changes()
         with file.explained(self._path), ExitStack() as opened:
-            opened.enter_context(file.sole_writer(self._path))
-            file.create_if_absent(self._path)
-            self._writer = file.open_existing(self._path, to_write=True)
-            opened.callback(self._writer.close)
-            self._writer.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0")
-            self._about = dict(self._writer.execute("SELECT name, value FROM about"))
-            (last_row,) = self._writer.execute("SELECT max(row) FROM results").fetchone()
-            self._last_row = last_row or 0
-            self._starts_over = bool(self._last_row) and self._must_start_over()
+            if can_run_code(checkpoint.codec):
+                file.check_owner(self._path)
+            self._writer = writer = opened.enter_context(file.writer(self._path, create=True))
+            self._about = file.about(writer)
+            self._last = {table: rows.last_row(writer, table) for table in rows.LOOKUPS}
+            count = "SELECT count(*) FROM unfinished" if self._last["unfinished"] else "SELECT 0"
+            (self._unfinished_rows,) = writer.execute(count).fetchone()
+            self._next_row = self._last["unfinished"] + 1
+            self._format_1_rows = self._about.get("format 1 rows", self._last["results"])
+            self._largest = writer.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) - _PER_COMMIT
+            self._starts_over = self._must_start_over()
             # A connection of its own, since the writer's may be busy in a thread.
             self._reader = opened.enter_context(closing(file.open_existing(self._path)))
+            self._results = Finder(self._reader, "results", "value", self._last["results"])
+            self._unfinished = Finder(self._reader, "unfinished", "error", self._last["unfinished"])
             if checkpoint.id is not None:  # in a temporary file, so that memory stays flat
                 self._ids = opened.enter_context(
                     closing(sqlite3.connect("", check_same_thread=False))
                 )
                 self._ids.execute("CREATE TABLE ids (digest BLOB PRIMARY KEY) WITHOUT ROWID")
-            self._claimed = bytearray(self._last_row // 8 + 1)  # a bit for each row
             self._opened = opened.pop_all()
 
     def _must_start_over(self) -> bool:
-        checkpoint, stored = self._checkpoint, Fingerprint(**json.loads(self._about["function"]))
-        change = self._function.difference_from(stored)
-        if change is not None and checkpoint.on_change == "rerun":
+        checkpoint = self._checkpoint
+        changes = self._job.changes_since(self._about)
+        if changes and checkpoint.on_change == "rerun":
             return True
+        if not self._writer.execute("SELECT 1 FROM results LIMIT 1").fetchone():
+            return False
         if self._about["codec"] != codec_name(checkpoint.codec):
-            raise other_codec(checkpoint, self._about["codec"])
-        if change is not None and checkpoint.on_change == "raise":
+            raise other_codec(self._path, self._about["codec"], checkpoint.codec)
+        if changes and checkpoint.on_change == "raise":
             (count,) = self._writer.execute("SELECT count(*) FROM results").fetchone()
-            raise ValueError(
-                f"the checkpoint {self._path} holds {count} result(s) {change}. To use them "
-                'anyway, pass Checkpoint(path, on_change="keep"); to delete them, '
-                'on_change="rerun"'
-            )
+            raise self._job.refusal(changes, count)
         return False
 
     @property
     def work_to_start(self) -> int:
         """About how many bytes `start` goes through."""
-        rows = self._last_row - (0 if self._starts_over else self._about.get("indexed", 0))
-        return int(rows * 4096)
+        indexed = 0 if self._starts_over else self._about.get("indexed", 0)
+        return int((self._last["results"] - indexed + self._unfinished_rows) * _TO_INDEX)
 
     def start(self) -> None:
-        about = {
-            "function": json.dumps(self._function._asdict()),
-            "codec": codec_name(self._checkpoint.codec),
-            "indexed": self._last_row,
-        }
-        if about == self._about:
-            return
+        about = {"job": self._job.record(), "codec": codec_name(self._checkpoint.codec)}
         with file.explained(self._path), self._writer as writer:
             writer.execute("BEGIN")
-            if self._starts_over:
-                writer.execute("DELETE FROM results")
-                writer.execute("DELETE FROM lookup")
-            writer.execute(
-                "INSERT OR IGNORE INTO lookup SELECT digest, position, row FROM results "
-                "WHERE row > ? ORDER BY 1, 2, 3",
-                [self._about.get("indexed", 0)],
-            )
+            file.migrate(writer)
+            for table, (lookup, _) in rows.LOOKUPS.items() if self._starts_over else ():
+                writer.execute(f"DELETE FROM {table}")
+                writer.execute(f"DELETE FROM {lookup}")
+            rows.index(writer)
+            writer.execute("DELETE FROM about WHERE name = 'function'")  # format 1's record
             writer.executemany("REPLACE INTO about VALUES (?, ?)", about.items())
-        self.unflushed += (self._last_row - self._about.get("indexed", 0)) * _PER_ROW
+        self.unflushed += self.work_to_start // _TO_INDEX * _PER_ROW
 
     # Finding
 
-    def name(self, item: object, position: int) -> Name:
-        """Raises if the item cannot be recognised, or has another's id."""
-        by_id = self._checkpoint.id
-        value = item if by_id is None else checks.call("id", by_id, item)
+    def look_up(self, item: object, position: int) -> Any:
+        """The item's stored value, or MISSING if it is to be run. `rest` must follow.
+
+        Raises if the item cannot be recognised, or has another's id.
+        """
+        value, found = rows.identify(item, position, self._checkpoint.id)
+        result = row = name = None
         try:
-            found = digest(value)
-        except NotPlain as why:
-            what = "the item" if by_id is None else "what id= returns for the item"
-            raise TypeError(
-                f"{what} at index {position} {why}, so a checkpoint cannot recognise it: pass "
-                "Checkpoint(path, id=...) with a function that gives a plain value"
-            ) from None
-        if by_id is None:
-            return Name(found, position, None)
-        with file.explained(self._path):
-            is_new = self._ids.execute("INSERT OR IGNORE INTO ids VALUES (?)", [found]).rowcount
-        if not is_new:
+            if self._checkpoint.id is not None:
+                self._take_id(value, found, position)
+            if self._last["results"] or self._last["unfinished"]:
+                result, row = self._find(value, found, position)
+        except sqlite3.Error:
+            with file.explained(self._path):
+                raise
+        if result is not None:
+            if row is not None:
+                self._drop(row[0])
+            return decode(self._path, self._checkpoint.codec, *result)
+        if self._checkpoint.id is not None:
+            name = stored_id(value)
+        if (equal := self._latest.get(found)) is not None:
+            self._hold_place(equal)
+        running = _Item(found, position, name, None if row is None else row[0])
+        self._running[position] = self._latest[found] = running
+        return MISSING
+
+    def _take_id(self, value: object, found: bytes, position: int) -> None:
+        if not self._ids.execute("INSERT OR IGNORE INTO ids VALUES (?)", [found]).rowcount:
             raise ValueError(
                 f"the item at index {position} has the id {checks.show(value)}, as an earlier one "
                 "has: make id= tell them apart"
             )
-        return Name(found, position, stored_id(value))
 
-    def claim(self, name: Name) -> Any:
-        """A stored value that no equal item has been given, or MISSING. `rest` must follow."""
-        if not self._last_row:
-            return MISSING
-        claimed, after = self._claimed, self._resume_at.get(name.digest, (-1, 0))
-        try:
-            if not self._reader.in_transaction:  # else each query would lock and unlock the file
-                self._reader.execute("BEGIN")
-            rows = self._reader.execute(_FIND, (name.digest, *after))
-            for passed, (position, row, data) in enumerate(rows):
-                if passed >= _FEW_EQUAL or after[0] >= 0:
-                    self._resume_at[name.digest] = position, row
-                if not claimed[row >> 3] & 1 << (row & 7):
-                    claimed[row >> 3] |= 1 << (row & 7)
-                    rows.close()
-                    return decode(self._path, self._checkpoint.codec, row, data)
-        except sqlite3.Error:
-            with file.explained(self._path):
-                raise
-        return MISSING
+    def _find(self, value: object, found: bytes, at: int) -> tuple[Found | None, Found | None]:
+        """The item's row in `results`, and its row in `unfinished`."""
+        if not self._reader.in_transaction:  # else each query would lock and unlock the file
+            self._reader.execute("BEGIN")
+        if result := self._results.own(found, at, self._last["results"]):
+            return result, None
+        spellings = [(found, self._last["results"])]
+        if self._format_1_rows and (old := rows.digest_in_format_1(value)) not in (None, found):
+            spellings.append((old, self._format_1_rows))
+            if result := self._results.own(old, at, self._format_1_rows):
+                return result, None
+        is_wanted, unfinished = self._stands_at, self._last["unfinished"]
+        row = self._unfinished.own(found, at, unfinished) if unfinished else None
+        # A list shows which rows its later items want. Any other input is taken to be unchanged.
+        if row is None or self._items or self._checkpoint.id is not None:
+            for each, last in spellings:
+                if result := self._results.spare(each, at, last, partial(is_wanted, each)):
+                    return result, row
+        if row is None and unfinished:
+            row = self._unfinished.spare(found, at, unfinished, partial(is_wanted, found))
+        return None, row
+
+    def _stands_at(self, found: bytes, position: int) -> bool:
+        """Whether the input is known to have an item with that digest there."""
+        with suppress(IndexError, NotPlain):
+            item = self._items[position]
+            is_old = self._format_1_rows and rows.digest_in_format_1(item) == found
+            return is_old or digest(item) == found
+        return False
 
     def rest(self) -> None:
-        """End the read that `claim` began, which keeps the log from shrinking."""
+        """End the read that `look_up` began, which keeps the log from shrinking."""
         self._reader.rollback()
 
     # Adding
 
-    def encode(self, name: Name, value: object) -> Row:
-        codec = self._checkpoint.codec
+    def add_result(self, position: int, value: object) -> None:
+        item, codec = self._ended(position), self._checkpoint.codec
         try:
-            data = codec.dumps(value)
-            if not isinstance(data, bytes) and not data.isascii():
-                data.encode()  # SQLite would refuse a lone surrogate, and the whole commit with it
+            data = encode(codec, value)
+            # SQLite would refuse these, or a lone surrogate, and the whole commit with them.
+            size = len(data if isinstance(data, bytes) or data.isascii() else data.encode())
+            if size > self._largest:
+                raise ValueError(f"it takes {size} bytes, and SQLite allows {self._largest}")
             codec.loads(data)  # better to learn of a failure now than on resuming
         except Exception as error:
             raise TypeError(
-                f"the result of the item at index {name.position} cannot be stored in the "
+                f"the result of the item at index {position} cannot be stored in the "
                 f"checkpoint {self._path} ({type(error).__name__}: {error}): return plain data, "
                 "or pass another codec="
             ) from error
-        return (*name, data)
+        self._changes.results.append((item.digest, position, item.id, data))
+        self._changes.size += size + _PER_ROW
+        if item.row is not None:
+            self._drop(item.row)
 
-    def work_to_add(self, rows: list[Row]) -> int:
-        """About how many bytes `add` goes through."""
-        size = self._size(rows)
-        return size if self.unflushed + size < _LONGEST_LOG else _LONGEST_LOG
+    def add_failure(self, position: int, error: BaseException, attempts: int) -> None:
+        item, text = self._ended(position), ""
+        with suppress(Exception):  # its `__str__` may fail
+            text = str(error)[: 4 * _LONGEST_MESSAGE]
+        text = without_credentials(text, self._job.credentials)[:_LONGEST_MESSAGE]
+        if not text.isascii():
+            text = text.encode(errors="backslashreplace").decode()
+        if item.row is not None:
+            self._drop(item.row)
+        self._add_unfinished(item, type(error).__name__, text, attempts, time.time())
+        self._changes.size += len(text)
 
-    def _size(self, rows: list[Row]) -> int:
-        return _PER_COMMIT + sum([len(row[3]) + _PER_ROW for row in rows])
+    def pass_over(self, position: int) -> None:
+        """The item has ended with neither a result nor a failure."""
+        self._hold_place(self._ended(position))
 
-    def add(self, rows: list[Row]) -> None:
-        """Commit all of them, or none."""
-        size = self._size(rows)
+    def _ended(self, position: int) -> _Item:
+        item = self._running.pop(position)
+        if self._latest.get(item.digest) is item:
+            del self._latest[item.digest]
+        return item
+
+    def _hold_place(self, item: _Item) -> None:
+        if item.row is None:
+            self._add_unfinished(item, None, None, None, None)
+
+    def _add_unfinished(self, item: _Item, *failure: object) -> None:
+        item.row = row = self._next_row
+        self._next_row += 1
+        self._changes.unfinished[row] = (row, item.digest, item.position, item.id, *failure)
+        self._changes.size += _PER_ROW
+
+    def _drop(self, row: int) -> None:
+        if self._changes.unfinished.pop(row, None) is None:
+            self._changes.finished.append((row,))
+            self._changes.size += _PER_ROW
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changes.size)
+
+    def take_changes(self) -> Changes:
+        changes, self._changes = self._changes, Changes()
+        changes.size += _PER_COMMIT
+        return changes
+
+    def work_to_commit(self, changes: Changes) -> int:
+        """About how many bytes `commit` goes through."""
+        return changes.size if self.unflushed + changes.size < _LONGEST_LOG else _LONGEST_LOG
+
+    def commit(self, changes: Changes) -> None:
+        """All of them, or none."""
         with file.explained(self._path), self._writer as writer:
-            if self.unflushed + size >= _LONGEST_LOG:
+            if self.unflushed + changes.size >= _LONGEST_LOG:
                 # The commit after this also waits for the disk, as it starts the log afresh.
                 writer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
                 self.unflushed = 0
             writer.execute("BEGIN")
-            writer.executemany("INSERT INTO results VALUES (NULL, ?, ?, ?, ?)", rows)
-        self.unflushed += size
+            writer.executemany("INSERT INTO results VALUES (NULL, ?, ?, ?, ?)", changes.results)
+            if changes.finished or changes.unfinished:
+                writer.executemany("DELETE FROM unfinished WHERE row = ?", changes.finished)
+                insert = "INSERT INTO unfinished VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+                writer.executemany(insert, changes.unfinished.values())
+        self.unflushed += changes.size
 
     def close(self) -> None:
         """The work is `unflushed`. If the disk is full, the log stays for the next to open it."""

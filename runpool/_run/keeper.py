@@ -1,8 +1,8 @@
-"""Keeps a batch's successes in its checkpoint, and hands back those that are there already.
+"""Keeps a batch's outcomes in its checkpoint, and hands back the results that are there already.
 
-A job that has returned gives up its limiter's slot, but its place in the batch stays taken and its
-result stays unseen until it has been committed. So a crash repeats no more jobs than the batch has
-places. One task commits all that have returned in a turn of the loop, which costs little more than
+A job that has ended gives up its limiter's slot, but its place in the batch stays taken and its
+outcome stays unseen until it has been committed. So a crash repeats no more jobs than the batch has
+places. One task commits all that have ended in a turn of the loop, which costs little more than
 committing one. It does so on the loop, as that waits for no disk; anything long goes to a thread.
 """
 
@@ -18,11 +18,14 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
+from .._admission.ticket import FAILED, REJECTED, SUCCEEDED
+from .._base.errors import JobCancelled, Rejected, is_outcome
 from .._base.loops import protected
-from .._checkpoint.store import MISSING, Name, Row, Store
+from .._checkpoint.store import Store
 from .job import JobRecord
 from .pool import Pool
 
+_NO_FAILURE = Rejected | JobCancelled  # which a wrapper inside the job may raise
 _QUICK = 512 << 10  # bytes that the store can go through without holding up the loop
 _LONGEST_READ = 0.005  # seconds for which items are looked up before other tasks get a turn
 
@@ -32,9 +35,7 @@ class Keeper:
         self.ready = False  # whether the batch may read
         self._pool, self._store, self._deliver = pool, store, deliver
         self._waker = pool.loop.waker()
-        self._names: dict[int | None, Name] = {}  # of the jobs that have not ended, by index
-        self._returned: list[JobRecord] = []
-        self._rows: list[Row] = []
+        self._ended: list[JobRecord] = []  # whose outcomes wait for the next commit
         self._read_until = math.inf  # while items are being looked up in this turn of the loop
 
     def look_up(self, index: int, item: object) -> Any:
@@ -42,22 +43,28 @@ class Keeper:
         if self._read_until == math.inf:
             self._read_until = monotonic() + _LONGEST_READ
             self.wake()
-        name = self._store.name(item, index)
-        if (value := self._store.claim(name)) is MISSING:
-            self._names[index] = name
+        value = self._store.look_up(item, index)
         if monotonic() > self._read_until:
             self.ready = False
         return value
 
-    def job_ended(self, job: JobRecord) -> None:
-        name = self._names.pop(job.index)
+    def job_ended(self, job: Any) -> bool:
+        """Return whether its outcome is held back, to be delivered once it is committed."""
         self.wake()
-        if job.error is None:
-            try:
-                self._rows.append(self._store.encode(name, job.value))
-                self._returned.append(job)
-            except BaseException as error:
-                self._pool.stop(error)
+        store, error = self._store, job.error
+        try:
+            if job.state == SUCCEEDED:
+                store.add_result(job.index, job.value)
+            elif job.state == FAILED and is_outcome(error) and not isinstance(error, _NO_FAILURE):
+                store.add_failure(job.index, error, job.attempt)
+            elif job.state in (FAILED, REJECTED):
+                store.pass_over(job.index)
+        except BaseException as fault:
+            self._pool.stop(fault)
+            return True
+        if is_held_back := job.state in (SUCCEEDED, FAILED):
+            self._ended.append(job)
+        return is_held_back
 
     def wake(self) -> None:
         self._waker.wake()
@@ -68,10 +75,10 @@ class Keeper:
         pool, store = self._pool, self._store
         with anyio.CancelScope(shield=True):
             await self._call(store.start, store.work_to_start)
-            while pool.open or pool.submitter.active or self._rows:
+            while pool.open or pool.submitter.active or self._ended or store.has_changes:
                 store.rest()
                 self._read_until = math.inf
-                if self._rows:
+                if self._ended or store.has_changes:
                     await self._commit()
                 elif not self.ready:
                     self.ready = True
@@ -84,11 +91,12 @@ class Keeper:
 
     async def _commit(self) -> None:
         pool, store = self._pool, self._store
-        jobs, rows, self._returned, self._rows = self._returned, self._rows, [], []
-        if (work := store.work_to_add(rows)) > _QUICK:
+        jobs, self._ended, changes = self._ended, [], store.take_changes()
+        if (work := store.work_to_commit(changes)) > _QUICK:
             self.ready = False  # a read would keep the log from starting afresh
-        if await self._call(partial(store.add, rows), work):
-            for job in jobs:
+        is_committed = await self._call(partial(store.commit, changes), work)
+        for job in jobs:
+            if is_committed or job.error is not None:
                 self._deliver(job)
         pool.scheduler.free_places(pool.submitter, len(jobs))
         pool.workers.request_feed()

@@ -17,6 +17,7 @@ from loopback import serve
 from redis_servers import wait_for
 
 from runpool import Checkpoint, Retry, sync
+from runpool._checkpoint import file
 
 ROOT = Path(__file__).parents[2]
 KILLS = int(os.environ.get("KILLS", 9))
@@ -147,6 +148,46 @@ with tempfile.TemporaryDirectory(dir="/tmp") as folder:
     assert results == "['1']"
 
 
+@posix
+def test_results_are_read_in_a_read_only_folder_even_after_a_crash(tmp_path):
+    code = """
+import os, shutil, tempfile
+from runpool import Checkpoint, sync
+sync.for_each(str, [1], checkpoint="warm-up.db")
+if os.geteuid() == 0:
+    os.seteuid(65534)
+def crash(settled):
+    for name, suffixes in [("whole", ["", "-wal", "-shm"]), ("moved", ["", "-wal"])]:
+        for suffix in suffixes if settled.index else ():
+            shutil.copy(f"{folder}/closed{suffix}", f"{folder}/{name}{suffix}")
+with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    sync.map_settled(int, "x1", concurrency=1, checkpoint=f"{folder}/closed", on_settled=crash)
+    os.chmod(folder, 0o500)
+    for name in ("closed", "whole", "moved"):
+        kept = Checkpoint(f"{folder}/{name}")
+        print(*kept.results(), *[each.error for each in kept.failures()])
+    os.chmod(folder, 0o700)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)
+    assert printed.splitlines() == ["(1, 1) ValueError"] * 3
+
+
+@posix
+def test_a_shared_file_opens_if_nothing_in_it_is_unpickled(tmp_path):
+    kept = Checkpoint(tmp_path / "db", codec=json, id=lambda item: item)
+    sync.for_each(str, [1], checkpoint=kept)
+    kept.path.chmod(0o660)
+    assert sync.map_concurrent(str, [1, 2], checkpoint=kept) == ["1", "2"] and count(kept.path) == 2
+    sync.for_each(str, [(3,)], checkpoint=kept)
+    with pytest.raises(PermissionError, match="unpickling"):
+        count(kept.path)
+
+
+def test_every_sync_reaches_the_disk_on_macos(path):
+    with closing(file.open_existing(path)) as connection:
+        assert connection.execute("PRAGMA checkpoint_fullfsync").fetchone() == (1,)
+
+
 def other_database(path):
     path.unlink()
     edit(path, "CREATE TABLE results (row)")
@@ -156,7 +197,7 @@ SPOILT = {
     "text": (lambda path: path.write_text("a,b\n1,2\n"), "not a checkpoint"),
     "one byte": (lambda path: path.write_text("\n"), "not a checkpoint"),
     "another database": (other_database, "not a checkpoint"),
-    "newer": (lambda path: edit(path, "PRAGMA user_version = 2"), "format 2.*upgrade runpool"),
+    "newer": (lambda path: edit(path, "PRAGMA user_version = 3"), "format 3.*upgrade runpool"),
     "half": (lambda path: os.truncate(path, 8 * 4096), "damaged or truncated"),
     "a byte short": (lambda path: os.truncate(path, path.stat().st_size - 1), "damaged or trunc"),
 }

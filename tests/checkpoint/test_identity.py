@@ -1,27 +1,26 @@
-"""Which item is which, and whether the function has changed."""
+"""Which item is which."""
 
 import collections
 import datetime
 import enum
+import itertools
 import os
 import pickle
-import runpy
-import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+import attrs
 import numpy
+import pandas
+import pydantic
 import pytest
-from helpers import echo
 from hypothesis import given
 from hypothesis import strategies as st
 from plain_values import MAY_DAY, VALUES, Colour, Pair
 
-from runpool import Checkpoint, Limiter, in_thread, sync
-from runpool._checkpoint.fingerprint import fingerprint
+from runpool import Checkpoint, sync
 from runpool._checkpoint.identity import NotPlain, digest
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -88,28 +87,17 @@ def test_random_items_match_in_other_processes_under_other_hash_seeds():
         assert printed.decode().split() == [digest(value).hex() for value in values]
 
 
-def test_a_file_of_format_1_opens_whole(tmp_path):
-    """So each kind of item has the same digest on every Python, and in every later release."""
-
-    def position(item):
-        raise AssertionError(f"{item!r} was not recognised")
-
-    os.chmod(path := shutil.copy(SUPPORT / "stored" / "checkpoint-1.db", tmp_path), 0o600)
-    assert dict(Checkpoint(path).results()) == {n: ("stored", n) for n in range(len(VALUES))}
-    results = sync.map_concurrent(
-        position, VALUES[::-1], checkpoint=Checkpoint(path, on_change="keep")
-    )
-    assert results[::-1] == [("stored", n) for n in range(len(VALUES))]
-
-
 def test_other_spellings_of_an_item():
-    point = collections.namedtuple("point", "x y")
+    hash(hashed := Task("a"))
     for one, other in [
         (numpy.int64(3), 3),
         (numpy.float64(0.5), 0.5),
         (numpy.True_, True),
         (numpy.str_("a"), "a"),
-        (point(1, 2), (1, 2)),
+        (numpy.arange(6)[::2], numpy.array([0, 2, 4])),
+        (numpy.array(["a", "long"])[:1], numpy.array(["a"])),
+        (Prompt(text="a", source=None), Prompt(text="a")),
+        (hashed, Task("a")),
         (frozenset("ab"), set("ba")),
         (collections.OrderedDict(a=1, b=2), {"b": 2, "a": 1}),
         (bytearray(b"a"), b"a"),
@@ -131,7 +119,7 @@ def test_what_only_looks_alike():
     models = [enum.Enum("Model", {"BEST": name}).BEST for name in "45"]
     for one, other in [(Ask("cat"), Ask("dog")), zones, models]:
         assert digest(one) != digest(other)
-    for unknown in (Repeats(a=1), numpy.timedelta64(1, "Y"), numpy.array([True])):
+    for unknown in (Repeats(a=1), numpy.array([print]), Prompt(text="a", more=print)):
         with pytest.raises(NotPlain):
             digest(unknown)
 
@@ -153,95 +141,52 @@ def test_an_item_that_cannot_be_recognised_ends_the_call_before_it_runs(bad, tmp
     assert ran == items[:1] and len(list(Checkpoint(tmp_path / "db").results())) == 1
 
 
-SCRIPT = """
-import functools, runpool
-{decorator}
-async def ask(item, model="", client=None):
-    return {answer}
-
-job = {job}
-"""
+User, Order = collections.namedtuple("User", "id"), collections.namedtuple("Order", "id")
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "change"),
-    [
-        ({}, {"decorator": "\n\n@runpool.Limiter(3)(priority=2)"}, None),
-        ({}, {"answer": "item + 1"}, "source of ask changed"),
-        ({}, {"job": "abs"}, "of ask, not of abs"),
-        ({"job": "functools.partial(ask, model='a')"}, {}, "other arguments"),
-        (
-            {"job": "functools.partial(ask, model='a', client=object())"},
-            {"job": "runpool.Limiter()(functools.partial(ask, client=object(), model='a'))"},
-            None,
-        ),
-        (
-            {"job": "functools.partial(ask, model='a')"},
-            {"job": "functools.partial(ask, model='b')"},
-            "other arguments",
-        ),
-        (
-            {"job": "functools.partial(ask, model={'name': 'a', 'format': int})"},
-            {"job": "functools.partial(ask, model={'name': 'b', 'format': int})"},
-            "other arguments",
-        ),
-        (
-            {"job": "functools.partial(runpool.Limiter().run, ask)"},
-            {"job": "functools.partial(runpool.Limiter().run, ask)", "answer": "-item"},
-            "other arguments",
-        ),
-        ({"job": "[lambda n: n, 8][0]"}, {"job": "[lambda _: 0, lambda n: n, 99][1]"}, None),
-        ({"job": "lambda n: ask(n, 'a')"}, {"job": "lambda n: ask(n, 'bb')"}, "source of <lambda>"),
-    ],
-)
-def test_what_counts_as_a_changed_function(before, after, change, tmp_path):
-    def run(name, parts):
-        text = SCRIPT.format(**{"decorator": "", "answer": "item", "job": "ask"} | parts)
-        (tmp_path / name).write_text(text)
-        job = runpy.run_path(str(tmp_path / name))["job"]
-        return sync.map_concurrent(job, [1, 2], checkpoint=tmp_path / "db")
-
-    assert run("before.py", before) == [1, 2]
-    if change is None:
-        assert run("after.py", after) == [1, 2]
-    else:
-        with pytest.raises(ValueError, match=rf'holds 2 result.*{change}.*"keep".*"rerun"'):
-            run("after.py", after)
+class Prompt(pydantic.BaseModel, extra="allow"):
+    text: str
+    source: pydantic.AnyUrl | None = None
 
 
-def test_a_script_that_is_edited_as_it_runs(tmp_path):
-    def load(text):
-        script.write_text(text)
-        return runpy.run_path(str(script))["ask"]
-
-    script, text = tmp_path / "script.py", "def ask(_):\n    return 'old'\n"
-    ask = load(text)
-    unedited = fingerprint(ask, False)
-    load("def helper():\n    pass\n\n" + text)
-    assert fingerprint(ask, False) == unedited
-    edited = load(text.replace("old", "newer"))
-    assert fingerprint(ask, False).difference_from(fingerprint(edited, False))
+@attrs.frozen(cache_hash=True)
+class Task:
+    text: str
 
 
-def test_wrappers_methods_and_callable_objects_are_seen_through():
-    class Client:
-        def __call__(self, item):
-            return item
+def table():
+    frame = pandas.DataFrame(
+        {
+            "n": pandas.array([1, None, 1], dtype="Int64"),
+            "text": ["a", None, "b"],
+            "day": pandas.to_datetime(["2030-05-01", None, "2030-05-01"], utc=True),
+            "kind": pandas.Categorical(list("xyx")),
+        }
+    )
+    return frame.assign(month=pandas.period_range("2030-01", periods=3, freq="M"))
 
-    plain = fingerprint(Client.__call__, False)
-    assert plain.source is not None and plain != fingerprint(echo, False)
-    for wrapped in (Client(), Client().__call__, Limiter()(in_thread(partial(Client())))):
-        assert fingerprint(wrapped, False) == plain
+
+def items_of_data_people():
+    grid = numpy.arange(6)
+    return [
+        *[User(1), Order(1), (1,), collections.namedtuple("User", "age")(1)],
+        *[Prompt(text="a"), Prompt(text="b"), Prompt(text="a", more=1), Task("a"), Task("b")],
+        *[Prompt(text="a", source=f"http://localhost/{n}") for n in (1, 2)],
+        *[grid, grid.reshape(2, 3), grid.reshape(3, 2), grid.reshape(3, 2).T, grid.astype("f8")],
+        *[grid.view("f8"), numpy.ma.masked_equal(grid, 2), numpy.array(["a", "bc"]), grid[:0]],
+        *[numpy.array([{"a": 1}]), numpy.array(1), numpy.datetime64("2030-05"), pandas.NA],
+        *[numpy.timedelta64(1, "Y"), numpy.timedelta64(1, "s"), pandas.NaT, None, float("nan")],
+        *[*table().itertuples(), *table().iterrows(), *table().to_dict("records"), *table().values],
+        *[*table().to_records(), table(), table().iloc[:2], table().rename(columns={"n": "m"})],
+    ]
 
 
-def test_keep_and_rerun(tmp_path):
-    def run(fn, items, **options):
-        return sync.map_concurrent(fn, items, checkpoint=Checkpoint(tmp_path / "db", **options))
+def test_the_items_of_data_people_get_their_own_results(tmp_path):
+    def run(items):
+        job = lambda _: next(numbers)  # noqa: E731
+        return sync.map_concurrent(job, items, concurrency=1, checkpoint=tmp_path / "db")
 
-    assert run(str, []) == [] and run(float, [1, 2]) == [1.0, 2.0]  # nothing was stored by `str`
-    assert run(str, [1, 3], on_change="keep") == [1.0, "3"]
-    assert run(str, [2, 3], on_change="rerun") == [2.0, "3"]  # it has not changed since
-    with pytest.raises(ValueError, match="stored without id="):
-        run(str, [1], id=str)
-    assert run(hex, [2, 1], on_change="rerun") == run(hex, [2, 1]) == ["0x2", "0x1"]
-    assert len(list(Checkpoint(tmp_path / "db").results())) == 2
+    numbers, count = itertools.count(), len(items_of_data_people())
+    assert len(set(map(digest, items_of_data_people()))) == count
+    assert run(items_of_data_people()) == list(range(count))
+    assert run(items_of_data_people()[::-1]) == list(range(count))[::-1]

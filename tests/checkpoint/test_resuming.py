@@ -92,12 +92,12 @@ def test_the_blocking_face(face, path):
     assert face == "for_each" or plain(results) == ["bb", "aa"]
 
 
-async def test_failures_are_not_stored_and_a_failure_keeps_every_success(clock, path):
-    probe = Probe(lambda item: item, fail=[3])
+async def test_failures_run_again_and_a_failure_keeps_every_success(clock, path):
+    probe, kept = Probe(lambda item: item, fail=[3]), Checkpoint(path, version=1)
     with pytest.raises(ValueError):
-        await for_each(probe, [1, 2, 3, 4], checkpoint=path)
+        await for_each(probe, [1, 2, 3, 4], checkpoint=kept)
     probe.starts, probe.fail = [], []
-    assert await map_concurrent(probe, [1, 2, 3, 4], checkpoint=path) == [1, 2, 3, 4]
+    assert await map_concurrent(probe, [1, 2, 3, 4], checkpoint=kept) == [1, 2, 3, 4]
     assert sorted(probe.items) == [3, 4]
 
 
@@ -224,8 +224,8 @@ async def test_a_resumed_stream_is_lazy_and_gives_other_tasks_their_turns(two_ba
 async def test_long_work_is_done_in_a_thread_and_the_log_stays_short(
     two_backends, path, monkeypatch
 ):
-    def add(self, rows, add=Store.add):
-        add(self, rows)
+    def commit(self, changes, commit=Store.commit):
+        commit(self, changes)
         sizes.append(path.with_name("run.db-wal").stat().st_size)
         threads.add(threading.get_ident())
 
@@ -233,7 +233,7 @@ async def test_long_work_is_done_in_a_thread_and_the_log_stays_short(
         return bytes(100_000)
 
     sizes, threads = [], set()
-    monkeypatch.setattr(Store, "add", add)
+    monkeypatch.setattr(Store, "commit", commit)
     await for_each(job, range(400), concurrency=2, checkpoint=path)
     assert max(sizes) < 10e6 < 40e6 < path.stat().st_size and len(threads) > 1
 

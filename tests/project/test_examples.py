@@ -1,3 +1,4 @@
+import os
 import re
 import socket
 import subprocess
@@ -6,7 +7,8 @@ from pathlib import Path
 
 import anyio
 import httpx
-from hard_server import trial
+from hard_server import completion, trial
+from loopback import serve
 
 import runpool
 
@@ -92,6 +94,20 @@ def test_fastapi_sheds_load_while_its_slots_are_busy():
     assert set(answers[:36]) == {(503, "full"), (503, "waited")}
     assert [status for status, _ in answers[36:]] == [200] * 5
     assert max(running for _, running in answers[36:]) == 4
+
+
+def test_the_hard_batch_refuses_another_models_answers(tmp_path):
+    def run(model):
+        settings = {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": model, "MODEL": model}
+        command = [sys.executable, EXAMPLES / "hard_batch.py", tmp_path / "prompts.txt"]
+        settings = os.environ | settings | {"no_proxy": "*"}
+        return subprocess.run(command, env=settings, capture_output=True, text=True)
+
+    (tmp_path / "prompts.txt").write_text("hello")
+    with serve(lambda *_: (200, completion("hi"), {"Content-Type": "application/json"})) as server:
+        small, big = run("small"), run("big")
+    assert '"hi"' in small.stdout and not big.stdout
+    assert "a change to the environment variable MODEL." in big.stderr
 
 
 def test_the_hard_batch_in_a_short_form(tmp_path):

@@ -145,6 +145,9 @@ async def checkpoints() -> None:
     assert_type(await runpool.map_concurrent(size, urls, checkpoint=kept), list[int])
     assert_type(runpool.sync.map_concurrent(size, urls, checkpoint="run.db"), list[int])
 
+    assert_type(runpool.Checkpoint("run.db", version=("v", 2)).forget(urls), int)
+    assert_type([(each.error, each.attempts) for each in kept.failures()], list[tuple[str, int]])
+
     runpool.Checkpoint("run.db", on_change="ignore")  # type: ignore[arg-type]
 
 

@@ -1,126 +1,170 @@
-"""Whether a job function is still the one whose results are stored.
+"""A job's fingerprint: one digest of its code and its settings, and one of each by name.
 
-Only digests are kept of its source and of a `partial`'s arguments, which may be secret. The source
-is taken as text: bytecode and syntax trees change with the Python version.
+The first decides whether the job has changed. The others only serve to say what has.
 """
 
 from __future__ import annotations
 
-import ast
-import linecache
-import textwrap
-from collections.abc import Iterator
-from contextlib import suppress
+import os
+import re
+from collections import defaultdict
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from .identity import NotPlain, digest
+from ..._base.credentials import is_credential
+from ..objects import ABSENT
+from .program import Bound, Program, Scope, is_runpools, wrapped_by
+from .settings import NOTHING, Settings, joined
+from .source import Sources
+from .uses import Path, parameters
+from .writes import Writes
 
-_MOST_WRAPPERS = 100  # a proxy may answer `__wrapped__` for ever
-_DEEPEST = 4  # levels of an argument that are searched for plain parts
+_VARIABLE = re.compile(r"[A-Za-z]\w*")
 
 
 class Fingerprint(NamedTuple):
-    name: str
-    source: str | None  # None where Python does not have it
-    arguments: str
-    by_id: bool  # whether items are told apart by `id=`
+    whole: bytes
+    parts: dict[str, bytes]
+    credentials: set[str]  # that it came across, so that they can be kept out of messages
 
-    def difference_from(self, stored: Fingerprint) -> str | None:
-        if self.name != stored.name:
-            return f"of {stored.name}, not of {self.name}"
-        if self.source and stored.source and self.source != stored.source:
-            return f"from before the source of {self.name} changed"
-        if self.arguments != stored.arguments:
-            return f"of {self.name} with other arguments in its partial"
-        if self.by_id != stored.by_id:
-            return f"stored {'with' if stored.by_id else 'without'} id="
-        return None
+    def stored(self) -> dict[str, Any]:
+        parts = {_short(joined(name)): _short(part) for name, part in self.parts.items()}
+        return {"whole": self.whole.hex(), "parts": parts}
+
+    def changes_since(self, stored: dict[str, Any]) -> list[str]:
+        if self.whole.hex() == stored["whole"]:
+            return []
+        before = {name: stored["parts"].get(_short(joined(name))) for name in self.parts}
+        changed = [
+            name for name, was in before.items() if was not in (None, _short(self.parts[name]))
+        ]
+        added = [name for name, was in before.items() if was is None and self.parts[name]]
+        return changed or added or ["the job's settings"]
 
 
-def fingerprint(fn: Any, by_id: bool, depth: int = 0) -> Fingerprint:
-    arguments: list[tuple[object, bytes]] = []
-    for _ in range(_MOST_WRAPPERS):
-        if isinstance(fn, partial):
-            for name, value in (*enumerate(fn.args), *sorted(fn.keywords.items())):
-                if (found := _argument(value, depth + 1)) is not None:
-                    arguments.append((name, found))
-            fn = fn.func
-        elif isinstance(fn, MethodType):
-            fn = fn.__func__
-        elif hasattr(fn, "__wrapped__"):
-            fn = fn.__wrapped__
-        elif isinstance(call := type(fn).__call__, FunctionType):
-            fn = call
+def _short(digest: bytes) -> str:
+    return digest[:8].hex()
+
+
+def fingerprint(job: Any) -> Fingerprint:
+    return _Walk(job).fingerprint()
+
+
+class _Walk:
+    def __init__(self, job: Any) -> None:
+        self._job, self._program, self._sources = job, Program(job), Sources()
+        self._writes = Writes(self._program, job)
+        self._settings = Settings(self._program, self._writes, self._of_call)
+        self._parts: defaultdict[str, set[bytes]] = defaultdict(set)  # two may share a name
+
+    def fingerprint(self) -> Fingerprint:
+        settings = self._settings
+        found = [settings.whole(partial(self._job))]
+        self._note_value("the job", self._job, NOTHING)
+        unset = {}
+        # There are many ways to read the environment, so every text is tried as a name in it.
+        for name in sorted(filter(_VARIABLE.fullmatch, settings.texts)):
+            label = f"the environment variable {name}"
+            if name not in os.environ:
+                unset[label] = NOTHING
+            elif not is_credential(name):
+                found.append(self._note(label, joined(name, os.fsencode(os.environ[name]))))
+        parts = {name: joined("part", *sorted(each)) for name, each in self._parts.items()}
+        return Fingerprint(joined("job", *found), parts | unset, settings.credentials)
+
+    def _note(self, name: str, digest: bytes) -> bytes:
+        if digest:
+            self._parts[name].add(digest)
+        return digest
+
+    def _of_call(self, bound: Bound) -> bytes:
+        """The digest of a function with the arguments that are bound to it."""
+        found = []
+        *wrappers, innermost = self._program.layers(bound)
+        for wrapper in wrappers:
+            if self._program.owns_function(wrapper.function):
+                found.append(self._of_own(Bound(wrapper.function, (), {})))
+            else:  # a decorator's options may be settings, such as a model
+                found += self._closure(wrapper.function, with_functions=False)
+        is_own = self._program.owns_function(innermost.function)
+        found.append(self._of_own(innermost) if is_own else self._of_foreign(innermost))
+        return joined("call", *filter(None, found))
+
+    def _of_foreign(self, bound: Bound) -> bytes:
+        """Another package's function goes by its name, and by all that it is given."""
+        function, args, kwargs = bound
+        settings, found = self._settings, []
+        if type(function) is FunctionType:
+            name = function.__qualname__
+            package = str(function.__globals__.get("__name__")).partition(".")[0]
+            found = [joined(f"{package}.{function.__name__}")]
+            if "<locals>" in name:
+                found += self._closure(function, with_functions=True)
+            kwargs = {} if is_runpools(function) else kwargs  # those are its limits
+            names = parameters(function.__code__)
         else:
-            break
-    source = _source(fn.__code__) if isinstance(fn, FunctionType) else None
-    name = str(getattr(fn, "__qualname__", type(fn).__qualname__)).rpartition("<locals>.")[2]
-    return Fingerprint(name, source and digest(source).hex(), digest(arguments).hex(), by_id)
+            name, names = "the job", ()
+            found = [NOTHING if wrapped_by(function) is not ABSENT else settings.of(function)]
+        self._note(f"the function {name}" if names else name, found[0])
+        given = {names[n] if n < len(names) else f"argument {n}": v for n, v in enumerate(args)}
+        for key, value in sorted((given | kwargs).items()):
+            found.append(joined(key, self._setting(key, key, value)))
+        return joined("foreign", *found)
 
+    def _closure(self, function: Any, with_functions: bool) -> list[bytes]:
+        if type(function) is not FunctionType or is_runpools(function):
+            return []
+        scope = self._program.scope(Bound(function, (), {}))
+        names = [n for n in scope.cells if with_functions or not callable(scope.values.get(n))]
+        return [self._of_path(scope, Path("variable", name))[1] for name in sorted(names)]
 
-def _argument(value: Any, depth: int) -> bytes | None:
-    """A digest of as much of it as can be recognised. None for such as a client."""
-    with suppress(NotPlain):
-        return digest(value)
-    if depth > _DEEPEST:
-        return None
-    if isinstance(value, FunctionType | partial):  # as in `partial(limit.run, fn)`
-        return digest(fingerprint(value, False, depth))
-    if type(value) is dict:
-        return digest({_argument(k, depth + 1): _argument(v, depth + 1) for k, v in value.items()})
-    if type(value) in (list, tuple):
-        return digest([_argument(each, depth + 1) for each in value])
-    return None
+    def _of_own(self, bound: Bound) -> bytes:
+        function, settings = bound.function, self._settings
+        scope, uses = self._program.scope(bound), self._program.uses(function)
+        code = self._sources.digest_of(function.__code__)
+        self._note(f"the code of {function.__code__.co_name}", code)
+        settings.texts |= uses.texts
+        named = {path.root for path in uses.reads if path.kind == "global"}
+        mentioned = {path.root for path in (*uses.reads, *uses.writes) if path.kind == "variable"}
+        # What it is given counts whole, unless all that it does with it is to read parts by name.
+        whole = scope.values.keys() - (mentioned - uses.rebound)
+        if named & {"super", "locals", "vars", "eval"}:
+            whole = set(scope.values)
+        paths = [*uses.reads, *(Path("variable", name) for name in whole)]
+        paths.sort(key=str)  # what is met first must not depend on the Python version
+        found = {pair for path in paths if (pair := self._of_path(scope, path))[1]}
+        parts = [joined(label, digest) for label, digest in sorted(found)]
+        if scope.others:
+            parts.append(self._setting("the job's arguments", None, scope.others))
+        if named & {"globals", "eval"}:
+            parts.append(self._note("globals()", settings.of_namespace(function.__globals__)))
+        return joined("own", code, *parts)
 
+    def _of_path(self, scope: Scope, path: Path) -> tuple[str, bytes]:
+        """The part of a path that can be followed, as it is written, and its value's digest."""
+        places = self._program.follow(scope, path)
+        followed = Path(path.kind, path.root, path.steps[: len(places) - 1])
+        label = str(followed)
+        names = [path.root, *(step.key for step in followed.steps)]
+        is_member = followed.steps and not followed.steps[-1].is_attribute
+        if is_member and is_credential(str(names[-2])):  # as in `API_KEYS["search"]`
+            names.pop()
+        if any(map(self._writes.covers, places)):
+            return label, NOTHING
+        value, rest = places[-1].value, path.steps[len(places) - 1 :]
+        if rest and rest[0].key in self._writes.keys_of(value):  # it is not there yet
+            return label, NOTHING
+        return label, self._setting(label, names[-1], value)
 
-def _source(code: CodeType) -> str | None:
-    """Without its decorators or, for a lambda, the rest of its line: those hold our options.
+    def _setting(self, label: str, name: object, value: Any) -> bytes:
+        digest = self._settings.named(name, value)
+        self._note_value(label, value, digest)
+        return digest
 
-    The file may have been edited since it was imported. So it is compiled again, and believed only
-    if it still has this function. Otherwise the bytecode has to stand in.
-    """
-    linecache.checkcache(code.co_filename)
-    if not (module := "".join(linecache.getlines(code.co_filename))):
-        return None
-    running = _instructions(code)
-    with suppress(SyntaxError, ValueError):
-        tree = ast.parse(module)
-        compiled = compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-        for each in _nested(compiled):
-            is_same = each.co_qualname == code.co_qualname and _instructions(each) == running
-            if is_same and (node := _definition(tree, each)) is not None:
-                return textwrap.dedent(ast.get_source_segment(module, node, padded=True) or "")
-    return running.hex()
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)
-
-
-def _instructions(code: CodeType) -> bytes:
-    """A digest of what the code does, wherever in its file it stands."""
-    constants = [
-        _instructions(each) if isinstance(each, CodeType) else _argument(each, 0)
-        for each in code.co_consts
-    ]
-    return digest((code.co_code, code.co_names, code.co_varnames, constants))
-
-
-def _definition(tree: ast.AST, code: CodeType) -> ast.AST | None:
-    """The innermost function that begins on its first line and holds all of its instructions."""
-    places: list[Any] = [place for place in code.co_positions() if place[3]]
-    found = None
-    for node in ast.walk(tree):  # outer ones first
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == code.co_name:
-            if min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno:
-                return node
-        elif isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno:
-            start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-            if all(start <= (a, c) and (b, d) <= end for a, b, c, d in places):
-                found = node
-    return found
+    def _note_value(self, label: str, value: object, digest: bytes) -> None:
+        """A change within one of the program's functions is noted under that function's name."""
+        if not self._program.owns_function(function := self._program.innermost(value)):
+            self._note(label, digest)
+        elif not label.endswith(name := function.__code__.co_name):
+            self._note(f"{label} (now {name})", joined(name))

@@ -1,0 +1,59 @@
+"""What the file records about its job, and whether a batch may use the results that go with it."""
+
+from __future__ import annotations
+
+import json
+import os
+from functools import cached_property
+from typing import Any
+
+from .._base.credentials import is_credential
+from .checkpoint import Checkpoint, stored_by_id
+from .identity import digest
+from .job import format1
+from .job.fingerprint import Fingerprint, fingerprint
+
+_MOST_NAMED = 8  # changes, in a refusal
+
+
+class Job:
+    def __init__(self, fn: Any, checkpoint: Checkpoint) -> None:
+        """Look at the job now, in the caller's thread, unless it has a version."""
+        self._fn, self._checkpoint = fn, checkpoint
+        self._version = None if checkpoint.version is None else digest(checkpoint.version).hex()
+        self._fingerprint: Fingerprint | None = None if self._version else fingerprint(fn)
+
+    @cached_property
+    def credentials(self) -> list[str]:
+        """Those that an error's message may repeat, the longest first."""
+        found = {value for name, value in os.environ.items() if is_credential(name)}
+        found |= self._fingerprint.credentials if self._fingerprint else set()
+        return sorted(found, key=len, reverse=True)
+
+    def record(self) -> str:
+        found = self._fingerprint.stored() if self._fingerprint else {"version": self._version}
+        return json.dumps(found | {"by_id": self._checkpoint.id is not None}, sort_keys=True)
+
+    def changes_since(self, about: dict[str, Any]) -> list[str]:
+        """What differs from the job that the file records, in words that give no value away."""
+        if (by_id := stored_by_id(about)) is None:
+            return []
+        if by_id != (self._checkpoint.id is not None):
+            return [f"the use of id= (they were stored {'with' if by_id else 'without'} id=)"]
+        if "job" not in about:
+            return format1.changes_since(json.loads(about["function"]), self._fn)
+        if "version" not in (stored := json.loads(about["job"])):
+            return (self._fingerprint or fingerprint(self._fn)).changes_since(stored)
+        if self._version is None:
+            return ["the use of version= (they were stored with a version)"]
+        return [] if stored["version"] == self._version else ["version="]
+
+    def refusal(self, changes: list[str], results: int) -> ValueError:
+        named = ", ".join(changes[:_MOST_NAMED]) + ", and more" * (len(changes) > _MOST_NAMED)
+        return ValueError(
+            f"the checkpoint {self._checkpoint.path} holds {results} result(s) from before a "
+            f"change to {named}. To keep those results, pass Checkpoint(path, "
+            'on_change="keep"); to delete them and run their items again, on_change="rerun".'
+            + " If that differs on every run, also pass a version= to go by instead."
+            * (self._version is None)
+        )
