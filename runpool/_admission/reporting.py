@@ -83,7 +83,7 @@ class Reporter:
         audience = self._audience(counts)
         if not audience.subscribers:
             audience.has_waiting = counts.pending > 0
-            audience.has_work = counts.pending + self._scheduler.active(counts) > 0
+            audience.has_work = counts.pending + counts.active > 0
             audience.rate_limited = False
         return self._add(audience, audience.subscribers, callback)
 
@@ -211,7 +211,7 @@ class Reporter:
                 if audience.has_waiting and not counts.starting:  # `started` comes first
                     audience.has_waiting = False
                     notify((audience.emit, _EMPTY))
-                if audience.has_work and not self._scheduler.active(counts):
+                if audience.has_work and not counts.active:
                     audience.has_work = False
                     notify((audience.emit, _IDLE))
             if audience.predicates:
@@ -254,9 +254,9 @@ class Reporter:
         if isinstance(counts, Submitter):
             paused, full = paused or counts.paused, full or counts.used >= counts.cap
         return Statistics(
-            scheduler.active(counts),
+            counts.active,
             counts.pending,
-            scheduler.succeeded(counts),
+            counts.succeeded,
             counts.failed,
             counts.cancelled,
             paused,

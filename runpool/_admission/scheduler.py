@@ -33,7 +33,7 @@ from . import deadlock
 from .alarm import Alarm, ClockWatcher, Timers
 from .controls import Controls
 from .feedback import Feedback
-from .keys import Keys, KeyState
+from .keys import Keys
 from .learning import Learner
 from .limits import ASKED, GRANT, KEY_BUSY, NO_SLOT, Answer, Limits
 from .order import Order, pending
@@ -96,8 +96,6 @@ class Scheduler:
         self.reporter = Reporter(self, self._notices.append)
         self._alarm = Alarm(self.clock)
         self.unstarted: dict[Ticket, None] = {}  # GRANTED, oldest first
-        self.shelved: dict[Ticket, None] = {}  # holders whose jobs are over: see `_run/shelf.py`
-        self.shelved_successes: deque[KeyState | None] = deque()  # yet to be counted
         self._seq = count()
         self.claims = 0
         self._delivering = False
@@ -119,15 +117,13 @@ class Scheduler:
 
     def claim(self) -> None:
         """Move to the running loop if need be, and keep other threads' away until `unclaim`."""
-        if (self.total.active > len(self.shelved) or self.claims) and self.loop.is_current():
+        if (self.total.active or self.claims) and self.loop.is_current():
             self.claims += 1  # while we are using it, no other thread can be moving it
         else:
             with _changing_loops:
                 if not self.loop.is_current():
                     self._move_to(current_loop())
                 self.claims += 1
-        if self.shelved or self.shelved_successes:
-            self.clear_shelf()
 
     def _move_to(self, loop: Loop) -> None:
         if self.in_use:
@@ -135,7 +131,6 @@ class Scheduler:
                 "this limiter is in use by another event loop or thread: threads can "
                 "share a runpool.sync.Limiter, and event loops a RedisLimiter"
             )
-        self.clear_shelf()
         self.limits.move_to(loop)
         self.clock.move_to(loop)
         self.loop, self._needs_upkeep = loop, True
@@ -150,7 +145,7 @@ class Scheduler:
 
     @property
     def in_use(self) -> bool:
-        return bool(self.claims or self.total.active > len(self.shelved) or self.total.pending)
+        return bool(self.claims or self.total.active or self.total.pending)
 
     def attach(self, submitter: Submitter) -> None:
         self.submitters[submitter] = None
@@ -272,7 +267,7 @@ class Scheduler:
         delay: float = 0,
         keeps_place: bool = False,
     ) -> None:
-        """End an attempt. All end here, but for those that `reuse` and `clear_shelf` count.
+        """End an attempt. All end here, but for those that `reuse` counts.
 
         Args:
             state: SUCCEEDED, FAILED or CANCELLED; or BACKING_OFF, to try again after `delay`.
@@ -395,31 +390,6 @@ class Scheduler:
         ticket.started = now
         if changed:
             self._commit(now)
-
-    def clear_shelf(self) -> None:
-        """Count the successes of shelved jobs, and free their slots."""
-        for ticket in self.shelved.copy():
-            if self.shelved.pop(ticket, False) is None:  # else a thread has just taken it
-                self._release(ticket, now := self.clock.now())
-                self._leave_key(ticket, now)
-                ticket.state, ticket.task = SUCCEEDED, None
-                if not self.total.active:
-                    self._tidy_up(now)
-        while self.shelved_successes:
-            if (key_state := self.shelved_successes.popleft()) is not None:
-                key_state.succeeded += 1
-            self.total.succeeded += 1
-
-    def clear_shelf_and_look_again(self) -> None:
-        self.clear_shelf()
-        self.look_again()
-
-    def active(self, counts: Counts) -> int:
-        """For users, to whom a shelved job is over. Any thread may call this and the next."""
-        return counts.active - (len(self.shelved) if counts is self.total else 0)
-
-    def succeeded(self, counts: Counts) -> int:
-        return counts.succeeded + (len(self.shelved_successes) if counts is self.total else 0)
 
     # The steps that those are made of
 

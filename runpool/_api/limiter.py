@@ -167,7 +167,7 @@ class BaseLimiter:
     @property
     def active_count(self) -> int:
         """How many jobs hold a slot, in this process."""
-        return self._scheduler.active(self._scheduler.total)
+        return self._scheduler.total.active
 
     @property
     def pending_count(self) -> int:

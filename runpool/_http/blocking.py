@@ -8,15 +8,12 @@ from types import EllipsisType
 from typing import Any, ClassVar
 
 from .._base import checks
-from .._base.errors import Rejected
-from .._base.raising import reraise
-from .._run import shelf
 from .._values.options import Cost, Key, Priority, Weight
 from .._values.retry import Retry
 from ..sync._job import ThreadJob, worked_out
 from ..sync._limiter import BaseLimiter
 from .dropped import Watched
-from .rules import OVERLOADED, Rules
+from .rules import OVERLOADED, Request, Rules
 
 
 class Limited(Rules):
@@ -42,53 +39,32 @@ class Limited(Rules):
         self._set_up(transport, *kinds, (priority, key, weight, cost, retry))
 
     def handle_request(self, request: Any) -> Any:
-        options, shelves = self._options, self._shelves
-        job = self._limit._new_job(options if shelves else worked_out(options, (request,), {}))
+        job = self._limit._new_job(worked_out(self._options, (request,), {}))
+        exchange = Request(self._httpx, request)
         try:
-            if shelves:
-                key = self._key_of(request)
-                job.record = shelf.take(job.callers.scheduler, options, key, job)
-            if job.record is None:  # it is not our own: the response may go to another thread
-                job.begin(own=False, args=(request,) if shelves else ())
-            return self._attempts(job, request)
+            response = job.run(self._send, (exchange, request), {}, exchange)
+            if response.is_closed:  # as a mock's is. Nobody will close it again.
+                job.end(None)
+            else:
+                response.stream = self._body(job, response.stream)
+            return response
+        except Exception as error:
+            return exchange.last_reply(error)
         except BaseException:
             job.give_up()
             raise
 
-    def _attempts(self, job: ThreadJob, request: Any) -> Any:
-        while True:
-            try:
-                response = self._transport.handle_request(request)
-                overloaded = response.status_code in OVERLOADED
-                torn = self._read_whole(response) if overloaded else None
-            except Exception as error:
-                response, trouble = None, self._trouble_from(request, error)
-            else:
-                if overloaded:
-                    trouble = self._trouble_with(request, response)
-                elif response.is_closed:  # as a mock's is. Nobody will close it again.
-                    job.end(None)
-                    return response
-                else:
-                    response.stream = self._body(self, job, request, response.stream)
-                    return response
-            try:
-                if (last := job.fail(*trouble)) is None:
-                    continue
-            except Rejected as rejected:
-                last = rejected
-            reraise(last if response is None else torn)
+    def _send(self, exchange: Request, request: Any) -> Any:
+        response, torn = self._transport.handle_request(request), None
+        if response.status_code not in OVERLOADED:
             return response
-
-    def _read_whole(self, response: Any) -> Exception | None:
-        """Return why its body could not be read, if it could not."""
         if not response.is_closed:
             try:
                 with closing(response.stream) as chunks:
                     response.stream = self._httpx.ByteStream(b"".join(chunks))
             except self._httpx.TransportError as error:
-                return error  # type: ignore[no-any-return]
-        return None
+                torn = error
+        raise exchange.overloaded(response, torn)
 
     def __enter__(self) -> Any:
         self._transport.__enter__()
@@ -104,12 +80,12 @@ class Limited(Rules):
 class Body(Watched):
     """A response's stream, which ends its job when it is closed, fails or is dropped."""
 
-    def __init__(self, transport: Limited, job: ThreadJob, request: Any, stream: Any) -> None:
-        self._transport, self._job, self._request, self._stream = transport, job, request, stream
+    def __init__(self, job: ThreadJob, stream: Any) -> None:
+        self._job, self._stream = job, stream
         self.watch()
 
     def anyone_waits(self) -> bool:
-        return self._transport._limit.pending_count > 0
+        return self._job.callers.scheduler.total.pending > 0
 
     def __iter__(self) -> Iterator[bytes]:
         try:
@@ -126,8 +102,7 @@ class Body(Watched):
     def _fail(self, error: Exception) -> None:
         try:
             if self.forget():  # else another thread has closed it, which may be why this failed
-                overloaded = self._transport._trouble_from(self._request, error).overloaded
-                self._job.fail(error, overloaded, may_retry=False)
+                self._job.fail(error, may_retry=False)
         except BaseException:
             self._job.give_up()
             raise
@@ -137,8 +112,7 @@ class Body(Watched):
         try:
             was_open = self.forget()
             self._stream.close()
-            assert job.record is not None
-            if was_open and not (self._transport._shelves and shelf.put(job.record)):
+            if was_open:
                 job.end(None)
         except BaseException:
             job.give_up()

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import EllipsisType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from .._base.errors import RetryAfter
+from .._base.errors import Rejected, RetryAfter
+from .._base.raising import reraise
+from .._run.job import Reading
 from .._values.options import Cost, JobOptions, Key, Priority, Weight
 from .._values.retry import Retry
 
 OVERLOADED = frozenset({429, 502, 503, 504})
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 _PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
-
-
-class Trouble(NamedTuple):
-    """How an attempt went wrong."""
-
-    error: BaseException
-    overloaded: bool  # whether a `Breaker` or an `Adaptive` is to count it, whatever its `on`
-    may_resend: bool
 
 
 def host_and_port(request: Any) -> str:
@@ -42,9 +36,6 @@ class Rules:
         priority, key, weight, cost, retry = options
         key = host_and_port if key is ... else key
         self._options = JobOptions(priority, key, weight, cost, None, retry)
-        # Users' functions are called once for each request, as part of its job.
-        self._shelves = all(fn is host_and_port for _, _, fn, _ in self._options.computed)
-        self._key_of: Callable[[Any], Hashable] = key if callable(key) else lambda _: key
         if transport is None:  # with no cap, or a wait for its pool would pass for a slow server
             uncapped = self._httpx.Limits(max_connections=None, max_keepalive_connections=None)
             transport = default(limits=uncapped)
@@ -55,26 +46,48 @@ class Rules:
             )
         self._transport = transport
 
-    def _trouble_with(self, request: Any, response: Any) -> Trouble:
-        """For a response whose status is one of `OVERLOADED`."""
-        status, error = response.status_code, RetryAfter.from_headers(response.headers)
-        may_resend = self._may_resend(request, harmless=status == 429)
-        if status == 429 or (status == 503 and error.value is not None):
-            return Trouble(error, True, may_resend)
-        text = f"the server answered {status}"  # without the URL, which may be secret
-        return Trouble(
-            self._httpx.HTTPStatusError(text, request=request, response=response), True, may_resend
-        )
 
-    def _trouble_from(self, request: Any, error: BaseException) -> Trouble:
+class Request:
+    """One request, through all of its attempts. A reply that says "overloaded" fails its attempt,
+    and is kept to be returned if no other attempt follows."""
+
+    job: Any = None
+
+    def __init__(self, httpx: Any, request: Any) -> None:
+        self._httpx, self._request = httpx, request
+        self._kept: Any = None  # the latest attempt's reply, if that said "overloaded"
+        self._raised: Exception | None = None  # in its place
+        self._torn: Exception | None = None  # why its body could not be read
+
+    def overloaded(self, response: Any, torn: Exception | None) -> Exception:
+        """The error for a response whose status is one of `OVERLOADED`."""
+        status, asked = response.status_code, RetryAfter.from_headers(response.headers)
+        error: Exception = asked
+        if status != 429 and (status != 503 or asked.value is None):
+            text = f"the server answered {status}"  # without the URL, which may be secret
+            error = self._httpx.HTTPStatusError(text, request=self._request, response=response)
+        self._kept, self._raised, self._torn = response, error, torn
+        return error
+
+    def read(self, error: BaseException) -> Reading:
         httpx = self._httpx
+        if error is self._raised:
+            return Reading(True, self._may_resend(harmless=self._kept.status_code == 429))
+        self._kept = self._raised = None
         ours = isinstance(error, httpx.UnsupportedProtocol | httpx.LocalProtocolError)
         if ours or not isinstance(error, httpx.TransportError):
-            return Trouble(error, False, False)
+            return Reading(False, False)
         unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout)
-        return Trouble(error, True, self._may_resend(request, harmless=unsent))
+        return Reading(True, self._may_resend(harmless=unsent))
 
-    def _may_resend(self, request: Any, *, harmless: bool) -> bool:
+    def _may_resend(self, *, harmless: bool) -> bool:
         """`harmless` says that the server has not acted on the request."""
-        replayable = isinstance(request.stream, self._httpx.ByteStream)
-        return replayable and (harmless or request.method in _IDEMPOTENT)
+        replayable = isinstance(self._request.stream, self._httpx.ByteStream)
+        return replayable and (harmless or self._request.method in _IDEMPOTENT)
+
+    def last_reply(self, error: Exception) -> Any:
+        """What the caller gets once the job has ended with `error`."""
+        kept, raised, self._kept, self._raised = self._kept, self._raised, None, None
+        is_answered = kept is not None and (error is raised or isinstance(error, Rejected))
+        reraise(self._torn if is_answered else error)
+        return kept

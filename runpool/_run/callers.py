@@ -35,14 +35,14 @@ from .._values.options import DEFAULT_OPTIONS, JobOptions
 from .._values.retry import Retry
 from .attempt import finish_raised
 from .guard import new_guard
-from .job import JobRecord, running
+from .job import Exchange, JobRecord, running
 from .stepping import Steps
 
 
 class Call(JobRecord):
     """A job whose caller waits for the grant itself."""
 
-    __slots__ = ("holder", "may_wait", "nested", "shed_by", "waker")
+    __slots__ = ("exchange", "holder", "may_wait", "nested", "shed_by", "waker")
 
     holder: object  # while an attempt runs: the task that began it, or what it began it for
     may_wait: bool
@@ -126,6 +126,7 @@ class Callers:
             may_wait and not self._decides_late and self._submitter.pending < self._max_pending
         )
         job.shed_by, job.nested, job.holder = self if may_wait else None, outer is not None, None
+        job.exchange = None
         scheduler.claim()
         try:
             job.waker = scheduler.loop.waker()
@@ -232,7 +233,6 @@ class Callers:
         retry: Retry | None,
         *,
         stopping: bool,
-        overloaded: bool = False,
     ) -> None:
         """End the attempt that `begin` began. See `finish_raised`."""
         scheduler, holder, job.holder = self.scheduler, job.holder, None
@@ -241,24 +241,32 @@ class Callers:
         if error is None:
             scheduler.finish(job, SUCCEEDED)
             return
-        scheduler.clear_shelf()  # whether a refusal costs an attempt goes by the successes
         try:
-            finish_raised(job, error, retry, stopping=stopping, overloaded=overloaded)
+            finish_raised(job, error, retry, stopping=stopping)
         except BaseException:  # a subscriber's exit request: nobody will begin a further attempt
             self._withdraw_if_waiting(job)
             raise
 
-    # `run` and wrappers
+    # `run`, wrappers and transports
 
     @protected
     async def run(
-        self, options: JobOptions, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
+        self,
+        options: JobOptions,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any] | None,
+        exchange: Exchange | None = None,
     ) -> Any:
+        """Drive a job's attempts in this task. `ThreadJob.run` is the same for a thread."""
         job = self.submit(options, True, partial(fn, **kwargs) if kwargs else fn, args, kwargs)
         job.context = copy_context()
         scheduler, loop = self.scheduler, self.scheduler.loop
+        holder = None
+        if exchange is not None:
+            exchange.job, job.exchange, holder = job, exchange, self
         while job.state not in ENDED:
-            await self.begin(job)
+            await self.begin(job, holder=holder, yields=holder is None)
             requests, returned = loop.cancel_requests(), False
             try:
                 if options.timeout is None and not scheduler.limits.revocable:
@@ -271,12 +279,15 @@ class Callers:
                         returned = True
             except BaseException as error:
                 if returned:  # a task.cancel() has landed as it left the guard
+                    self.end(job, None, None, stopping=False)
                     raise
                 native = isinstance(error, GeneratorExit) or loop.cancel_requests() > requests
                 self.end(job, error, options.retry, stopping=native or overdue())
-            finally:
-                if returned:
-                    self.end(job, None, None, stopping=False)
+            else:
+                if exchange is not None:
+                    job.guard = None
+                    return job.value
+                self.end(job, None, None, stopping=False)
         reraise(job.take_error())
         return job.value
 

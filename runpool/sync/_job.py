@@ -23,7 +23,7 @@ from .._admission.ticket import ENDED, RUNNING, Ticket
 from .._base.errors import WrongResult
 from .._base.raising import reraise
 from .._run.callers import Call, Callers
-from .._run.job import running
+from .._run.job import Exchange, running
 from .._values.options import JobOptions
 from ._loop import Errand, LoopThread
 from ._waits import awaited_by, here
@@ -41,8 +41,8 @@ class ThreadJob:
 
     # On the loop
 
-    async def _first_attempt(self, outer: Sequence[Ticket], args: tuple[Any, ...]) -> None:
-        self.record = self.callers.submit(self._options, self._may_wait, args=args)
+    async def _first_attempt(self, outer: Sequence[Ticket]) -> None:
+        self.record = self.callers.submit(self._options, self._may_wait)
         await self._begin(self.record, outer)
 
     async def _next_attempt(self, outer: Sequence[Ticket], *ending: Any) -> BaseException | None:
@@ -62,25 +62,23 @@ class ThreadJob:
         if job.state == RUNNING and job.charge is not None and job.charge.start is None:
             job.submitter.scheduler.record_start(job)
 
-    def _ended(
-        self, error: BaseException | None, overloaded: bool = False, may_retry: bool = False
-    ) -> None:
+    def _ended(self, error: BaseException | None, may_retry: bool = False) -> None:
         try:
             if (job := self.record) is not None and job.holder is self:
                 retry = self._options.retry if may_retry else None
                 stopping = not isinstance(error, Exception)
-                self.callers.end(job, error, retry, stopping=stopping, overloaded=overloaded)
+                self.callers.end(job, error, retry, stopping=stopping)
         finally:
             self._loop.finishing.discard(self)
 
     # In the thread
 
-    def begin(self, *, own: bool = True, args: tuple[Any, ...] = ()) -> Call:
+    def begin(self, *, own: bool = True) -> Call:
         """Wait for a slot. If this raises, `give_up` must follow.
 
-        `own` says that it is this thread which will end the job. `args` go to option functions.
+        `own` says that it is this thread which will end the job.
         """
-        self._wait_for(partial(self._first_attempt, tuple(here.jobs), args))
+        self._wait_for(partial(self._first_attempt, tuple(here.jobs)))
         assert self.record is not None
         if own:
             self._threads_jobs = here.jobs
@@ -117,15 +115,12 @@ class ThreadJob:
             self.let_go(error)
         self._leave()
 
-    def fail(
-        self, error: BaseException, overloaded: bool = False, may_retry: bool = True
-    ) -> BaseException | None:
+    def fail(self, error: BaseException, may_retry: bool) -> BaseException | None:
         """End an attempt, and wait for the next. If there is none, return the job's last error."""
         if not self._loop.can_answer:
             self.let_go(error)
             return error
-        ending = error, overloaded, may_retry
-        return self._wait_for(partial(self._next_attempt, tuple(here.jobs), *ending))
+        return self._wait_for(partial(self._next_attempt, tuple(here.jobs), error, may_retry))
 
     def let_go(self, error: BaseException | None = None) -> None:
         """End the job if it is not over, without waiting."""
@@ -151,16 +146,25 @@ class ThreadJob:
         if self._threads_jobs is not None and self.record in self._threads_jobs:
             self._threads_jobs.remove(self.record)
 
-    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        exchange: Exchange | None = None,
+    ) -> Any:
+        """Drive a job's attempts in this thread. `Callers.run` is the same for a task."""
         try:
-            job = self.begin()
+            job = self.begin(own=exchange is None)
+            job.exchange = exchange
             while True:
                 try:
                     value = copy_context().run(self._attempt, job, fn, args, kwargs)
                 except BaseException as error:
                     last = self.fail(error, may_retry=isinstance(error, Exception))
                 else:
-                    self.end(None)
+                    if exchange is None:
+                        self.end(None)
                     return value
                 reraise(last)
         except BaseException:

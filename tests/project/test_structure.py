@@ -90,8 +90,6 @@ OWNERS = {
 def test_each_piece_of_admissions_state_has_one_writer(owner):
     for field in OWNERS[owner]:
         writers = {file for file, tree in SOURCES.items() if field in assigned(tree)}
-        if field in ("index", "started"):  # cleared for the record's next job
-            writers.remove("_run/shelf.py")
         assert writers == {owner}, field
 
 
