@@ -24,6 +24,7 @@ SECTIONS = [
     "transport",
     "hard_batch",
     "adaptive",
+    "adaptive_runs",
     "adaptive_batches",
     "adaptive_http",
     "threads",

@@ -1,8 +1,15 @@
-"""An async test takes `clock` (jumping) or `real_clock`, and runs once on each backend."""
+"""An async test takes `clock` (jumping) or `real_clock`, and can run on each event loop.
 
+Most cases take the same path on every loop. So the cases of a test take turns at the loops, and at
+the ways of cancelling. `TURN=1` or 2 moves each case on to the next, and `TURN=all` runs them all.
+"""
+
+import gc
 import inspect
 import os
 import signal
+import zlib
+from collections import defaultdict
 
 import hypothesis
 import pytest
@@ -44,6 +51,30 @@ def real_clock(request):
 def two_backends(request):
     """A real clock on trio and asyncio alone, for tests that take a while."""
     return request.param
+
+
+LOOPS = {"clock", "asyncio_clock", "real_clock", "two_backends", "backend"}
+MOST_TURNS = 4
+
+
+def pytest_collection_modifyitems(items):
+    gc.collect()
+    gc.freeze()  # or each test that collects garbage would go through every imported library
+    if (turn := os.environ.get("TURN", "0")) == "all":
+        return
+    tests = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        given = item.callspec.indices if hasattr(item, "callspec") else {}
+        varied = LOOPS | ({"way"} if "backend" in given else set())
+        params = [item.callspec.params[name] for name in given if name not in varied]
+        tests[item.nodeid.partition("[")[0]][tuple(map(id, params))].append(item)
+    kept = set()
+    for name, cases in tests.items():
+        for number, alike in enumerate(cases.values(), zlib.crc32(name.encode()) + int(turn)):
+            is_cheap = len(cases) == 1 and "clock" in alike[0].fixturenames
+            turns = 1 if is_cheap else min(len(alike), MOST_TURNS)
+            kept.update(alike[number % turns :: turns])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.hookimpl(tryfirst=True)

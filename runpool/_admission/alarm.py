@@ -21,7 +21,6 @@ import anyio
 
 from .._base.line import Entry, Line, is_in_line
 from .._base.loops import Clock, Waker
-from .ticket import Submitter
 
 Borrow: TypeAlias = Callable[[], Awaitable[None]]
 
@@ -76,8 +75,13 @@ class Alarm:
         self._borrow: Borrow | None = None
         self._scope: anyio.CancelScope | None = None  # while the watcher is parked in `watch`
 
-    def set(self, deadline: float, borrow: Borrow | None, submitters: Iterable[Submitter]) -> None:
-        """With `borrow`, the watcher also stands in line at an adopted capacity limiter."""
+    def set(
+        self, deadline: float, borrow: Borrow | None, offers: Iterable[ClockWatcher | None]
+    ) -> None:
+        """With `borrow`, the watcher also stands in line at an adopted capacity limiter.
+
+        `offers` is read only if a new watcher is needed, and only as far as the first.
+        """
         watcher, scope = self.watcher, self._scope
         needed = deadline < math.inf or borrow is not None
         if watcher is not None and needed and watcher.still_waiting and borrow == self._borrow:
@@ -91,7 +95,6 @@ class Alarm:
             else:
                 scope.cancel()
         self._deadline, self._borrow, self._scope = deadline, borrow, None
-        offers = (submitter.clock_watcher() for submitter in submitters)
         self.watcher = next(filter(None, offers), None) if needed else None
         if self.watcher is not None:
             self.watcher.waker.wake()  # so that it parks again, this time in `watch`

@@ -8,19 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING
 
-from .._feedback.tuner import Tuner
 from .._values.by_key import KeyRules
-from .._values.pushback import Adaptive
+from .._values.pushback import Adaptive, first_limit
 from . import deadlock
-from .keys import KeyState
-from .order import pending
-from .ticket import DEFAULT_CAP, Counts, Submitter
-
-if TYPE_CHECKING:
-    from .scheduler import Moves, Scheduler
+from .listener import Listener
+from .moves import Moves
+from .records import DEFAULT_CAP, Counted, KeyState, Scope, Submitter
 
 # When a cap is lowered, the latest grants that have not begun are taken back. A few more are taken
 # than need be and then granted again in order, so that a late ticket of high priority keeps its
@@ -29,43 +25,48 @@ _EXTRA_RECALLS = 32
 
 
 class Controls:
-    def __init__(self, scheduler: Scheduler, moves: Moves) -> None:
-        self._scheduler, self._moves = scheduler, moves
-        self._limits, self._order, self._clock = scheduler.limits, scheduler.order, scheduler.clock
-        self._total, self._submitters = scheduler.total, scheduler.submitters
-        self.followed_cap = scheduler.limits.cap  # what submitters were last told
+    def __init__(
+        self, moves: Moves, commit: Callable[[], None], listen: Callable[[], Listener]
+    ) -> None:
+        self._moves, self._commit, self._listen = moves, commit, listen
+        self._limits, self._order, self._clock = moves.limits, moves.order, moves.clock
+        self._total, self._submitters = moves.total, moves.submitters
+        self.followed_cap = moves.limits.cap  # what submitters were last told
 
     def attached(self, submitter: Submitter, now: float) -> None:
         if submitter.follows_limiter:
             self.follow_cap([submitter], now)
-        elif isinstance(submitter.first_cap, Adaptive):
-            self._choose_cap(submitter, submitter.first_cap, now)
+        elif submitter.adaptive is not None:
+            self._listen().adapt(submitter, now)
 
     # Pauses
 
     def pause(self, seconds: float, key: Hashable = None) -> None:
         """Pause everything, or just one key."""
         self.begin_pause(seconds, key, self._clock.now())
-        self._scheduler.look_again()
+        self._commit()
 
     def begin_pause(self, seconds: float, key: Hashable, now: float) -> None:
-        key_state = None if key is None else self._scheduler.keys.join(key)
+        key_state = None if key is None else self._moves.keys.join(key)
         self._limits.pause(seconds, key_state, now)
-        if self._scheduler.unstarted and seconds:
+        if self._moves.unstarted and seconds:
             self._moves.recall(
-                self._scheduler.unstarted if key_state is None else key_state.holders, now
+                self._moves.unstarted if key_state is None else key_state.holders, now
             )
         if key_state is not None:
-            self._scheduler.keys.leave(key_state, now)
+            self._moves.keys.leave(key_state, now)
 
     def resume(self, key: Hashable = None) -> None:
         now = self._clock.now()
-        key_state = None if key is None else self._scheduler.keys.join(key)
-        self._limits.resume(key_state)
+        key_state = None if key is None else self._moves.keys.join(key)
+        if not self._limits.answers_later:  # else its pauses are kept there
+            self._limits.resume(key_state)
+        if self._moves.listener is not None:
+            self._moves.listener.resumed(key_state or self._total, now)
         if key_state is not None:
             self._order.reopen(key_state)
-            self._scheduler.keys.leave(key_state, now)
-        self._scheduler.look_again()
+            self._moves.keys.leave(key_state, now)
+        self._commit()
 
     def pause_submitter(self, submitter: Submitter, seconds: float) -> None:
         """Pause one queue. Of overlapping pauses, the one that ends last counts."""
@@ -78,28 +79,44 @@ class Controls:
         if not submitter.paused or (timer is not None and now + seconds > timer[0]):
             self.end_pause(submitter, self._clock.now())
             if seconds < math.inf:
-                submitter.pause_timer = self._scheduler.timers.at(now + seconds, time_is_up)
+                submitter.pause_timer = self._moves.timers.at(now + seconds, time_is_up)
         submitter.paused = submitter.halted = True
-        granted = [each for each in self._scheduler.unstarted if each.submitter is submitter]
+        granted = [each for each in self._moves.unstarted if each.submitter is submitter]
         self._moves.recall([*granted, *submitter.asking], now)
-        self._scheduler.look_again()
+        self._commit()
 
     def resume_submitter(self, submitter: Submitter) -> None:
-        self.end_pause(submitter, self._clock.now())
-        self._scheduler.look_again()
+        self.end_pause(submitter, now := self._clock.now())
+        if self._moves.listener is not None:
+            self._moves.listener.resumed(submitter, now)
+        self._commit()
 
     def end_pause(self, submitter: Submitter, now: float) -> None:
         if submitter.pause_timer is not None:
-            self._scheduler.timers.cancel(submitter.pause_timer)
+            self._moves.timers.cancel(submitter.pause_timer)
         submitter.paused, submitter.pause_timer = False, None
-        self.update_halted(submitter, now)
+        self._update_halted(submitter, now)
         if submitter.audience is not None:
             submitter.audience.touch()
 
-    def update_halted(self, submitter: Submitter, now: float) -> None:
-        feedback = submitter.feedback
-        submitter.halted = submitter.paused or (feedback is not None and feedback.opens_at() > now)
+    def _update_halted(self, submitter: Submitter, now: float) -> None:
+        submitter.halted = submitter.paused or submitter.opens_at > now
         self._order.offer(submitter)
+
+    def close_until(self, scope: Scope, when: float, now: float) -> None:
+        """For the listener: start nothing in the scope before `when`, in place of what it said."""
+        is_sooner, scope.opens_at = when < scope.opens_at, when
+        if isinstance(scope, KeyState):
+            if is_sooner:
+                self._order.reopen(scope)
+        elif isinstance(scope, Submitter) and (when > now or scope.halted):
+            if scope.open_timer is not None:
+                self._moves.timers.cancel(scope.open_timer)
+            if now < when < math.inf:
+                scope.open_timer = self._moves.timers.at(
+                    when, partial(self._update_halted, scope, when)
+                )
+            self._update_halted(scope, now)
 
     # Limits
 
@@ -110,16 +127,16 @@ class Controls:
         """
         now = self._clock.now()
         if afresh:
-            self._moves.recall(self._scheduler.unstarted, now)
-            for audience in self._scheduler.reporter.listening:
+            self._moves.recall(self._moves.unstarted, now)
+            for audience in self._moves.reporter.listening:
                 audience.touch()
         change(now)
         cap = self._limits.cap
         self._limits_changed(now)
         tightest = DEFAULT_CAP if cap == math.inf else cap  # which is what followers then have
-        if afresh or self._scheduler.heaviest > tightest:
+        if afresh or self._moves.heaviest > tightest:
             self._withdraw_unfit(self._submitters, now)
-        self._scheduler.look_again()
+        self._commit()
 
     def _limits_changed(self, now: float) -> None:
         cap, before = self._limits.cap, self.followed_cap
@@ -127,22 +144,25 @@ class Controls:
             self.follow_cap(self._submitters, now)
             self._recall_excess(self._total, cap, now)
         if cap < before:
-            self._moves.notify((deadlock.review_holders, self._scheduler))
+            self._moves.notices.append((deadlock.review_holders, self._moves))
 
-    def set_cap(self, scope: Counts, cap: float | Adaptive) -> None:
+    def set_cap(self, scope: Counted, cap: float | Adaptive) -> None:
         """Set the cap of the whole limiter, which is `total`, or of one submitter."""
         if isinstance(scope, Submitter) and scope not in self._submitters:
             # It has no tickets, and may have been made in another thread: touch nothing else.
-            scope.first_cap, scope.follows_limiter = cap, False
-            scope.cap = Tuner(cap.min, cap.max).limit if isinstance(cap, Adaptive) else cap
+            scope.adaptive, scope.follows_limiter = (
+                cap if isinstance(cap, Adaptive) else None,
+                False,
+            )
+            scope.cap = first_limit(cap) if isinstance(cap, Adaptive) else cap
             return
         self._choose_cap(scope, cap, now := self._clock.now())
         submitters = [each for each in self._submitters if scope in (each, self._total)]
         if isinstance(cap, Adaptive):  # their `most` is new, even if their cap is not
             self.follow_cap(self._submitters, now)
-        if self._scheduler.heaviest > 1:
+        if self._moves.heaviest > 1:
             self._withdraw_unfit(submitters, now)
-        self._scheduler.look_again()
+        self._commit()
 
     def set_key_rules(self, rules: KeyRules) -> None:
         """If one of the user's functions raises for a key in use, nothing is changed."""
@@ -150,13 +170,13 @@ class Controls:
         def change(now: float) -> None:
             self._limits.describe(self._limits.rates, rules)
             for key, (cap, rates) in found.items():
-                key_state = self._scheduler.keys.join(key)
+                key_state = self._moves.keys.join(key)
                 self._limits.set_key_rates(key_state, rates, now)
                 self._choose_cap(key_state, cap, now)
-                self._scheduler.keys.leave(key_state, now)
+                self._moves.keys.leave(key_state, now)
 
-        self._scheduler.keys.expiry.fire(self._clock.now())
-        found = {key: rules.of(key) for key in list(self._scheduler.keys.states)}
+        self._moves.keys.expiry.fire(self._clock.now())
+        found = {key: rules.of(key) for key in list(self._moves.keys.states)}
         self.change_limits(change, afresh=True)
 
     def open_key(self, key: Hashable) -> KeyState:
@@ -168,25 +188,20 @@ class Controls:
             key_state.cap = cap
         return key_state
 
-    def _choose_cap(self, scope: Counts | KeyState, cap: float | Adaptive, now: float) -> None:
-        if isinstance(cap, Adaptive):
-            self._scheduler.start_learning().feedback_of(scope).adapt(cap)
-        elif scope.feedback is not None:
-            scope.feedback.adapt(None)
-        if (feedback := scope.feedback) is not None and feedback.tuner is not None:
-            cap = feedback.tuner.limit
-        self.move_cap(scope, cap, now)  # type: ignore[arg-type]
-        if feedback is not None:
-            self._scheduler.start_learning().heed(feedback, now)
+    def _choose_cap(self, scope: Scope, cap: float | Adaptive, now: float) -> None:
+        before, scope.adaptive = scope.adaptive, cap if isinstance(cap, Adaptive) else None
+        if scope.adaptive != before:
+            self._listen().adapt(scope, now)
+        if not isinstance(cap, Adaptive):
+            self.move_cap(scope, cap, now)
 
-    def move_cap(self, scope: Counts | KeyState, cap: float, now: float) -> None:
-        if scope is self._total:
-            self._limits.set_cap(cap, None if scope.feedback is None else scope.feedback.adaptive)
+    def move_cap(self, scope: Scope, cap: float, now: float) -> None:
+        if not isinstance(scope, Submitter | KeyState):
+            self._limits.set_cap(cap)
             self._limits_changed(now)
             return
-        assert isinstance(scope, Submitter | KeyState)
-        if cap < scope.cap and self._scheduler.loop.waits:
-            self._moves.notify((deadlock.review_holders, self._scheduler))
+        if cap < scope.cap and self._moves.loop.waits:
+            self._moves.notices.append((deadlock.review_holders, self._moves))
         scope.cap = cap
         if isinstance(scope, KeyState):
             if len(scope.holders) > cap:
@@ -200,7 +215,7 @@ class Controls:
         submitter.ceiling = ceiling
         if submitter in self._submitters:
             self.follow_cap([submitter], self._clock.now())
-            self._scheduler.look_again()
+            self._commit()
 
     def follow_cap(self, submitters: Iterable[Submitter], now: float) -> None:
         self.followed_cap = cap = self._limits.cap
@@ -213,22 +228,21 @@ class Controls:
         if submitter.used > submitter.cap:
             self._moves.recall(submitter.asking, now)
         self._recall_excess(submitter, submitter.cap, now)
+        self._moves.let_back_in(submitter)
         self._order.offer(submitter)
         if submitter.audience is not None:
             submitter.audience.touch()
         submitter.on_changed(None)
 
-    def _recall_excess(self, counts: Counts, cap: float, now: float) -> None:
+    def _recall_excess(self, counts: Counted, cap: float, now: float) -> None:
         if counts.starting and counts.used > cap:
             latest = (
-                t
-                for t in reversed(self._scheduler.unstarted)
-                if counts in (self._total, t.submitter)
+                t for t in reversed(self._moves.unstarted) if counts in (self._total, t.submitter)
             )
             self._moves.recall(islice(latest, int(counts.used - cap) + _EXTRA_RECALLS), now)
 
     def _withdraw_unfit(self, submitters: Iterable[Submitter], now: float) -> None:
         for submitter in submitters:
-            for ticket in pending(submitter):
+            for ticket in submitter.all_pending():
                 if (error := self._limits.unfit(ticket)) is not None:
-                    self._moves.withdraw(ticket, error, now)
+                    self._moves.remove(ticket, error, now)

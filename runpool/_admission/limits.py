@@ -5,7 +5,7 @@ that it needs in one step, so no ticket ever holds one limit while it waits for 
 
 A new limit on the whole limiter goes in `LocalLimits.take` and `release`, and one on each key in
 `open_key` and `KeyState`. While it applies, `cap_only` must be false, which turns off the short
-cuts that go past both. One that depends on how attempts end goes in `feedback`.
+cuts that go past both. One that depends on how attempts end goes in the listener.
 """
 
 from __future__ import annotations
@@ -21,10 +21,9 @@ from .._values.options import JobOptions
 from .._values.pushback import Adaptive
 from .._values.rates import RateList, check_cost, check_fit
 from .alarm import Borrow
-from .keys import KeyState
 from .meters import CATCH_UP, Charge, Meters
+from .records import RUNNING, KeyState, Ticket
 from .slots import Slots
-from .ticket import RUNNING, Ticket
 
 GRANT: Final = "grant"
 NO_SLOT: Final = "no slot"  # not until something is released
@@ -45,7 +44,6 @@ class Limits(ABC):
         self.revocable = False  # whether a running job can lose its slot
         self.answers_later = False  # whether `take` says ASKED
         self.borrow: Borrow | None = None  # waits for a token, if others use the same slots
-        self.adaptive: Adaptive | None = None  # if that is what sets the cap
         self.describe(rates, key_rules)
         self.paused_until = -math.inf
         self.full = False  # if true, `take` would say NO_SLOT to any ticket
@@ -62,12 +60,7 @@ class Limits(ABC):
     @abstractmethod
     def cap(self) -> float: ...
 
-    @property
-    def most(self) -> float:
-        """What stands for `cap` where a fixed figure is needed."""
-        return self.cap if self.adaptive is None else self.adaptive.max
-
-    def set_cap(self, cap: float, adaptive: Adaptive | None = None) -> None:
+    def set_cap(self, cap: float) -> None:
         raise NotImplementedError  # only a cap that is kept here can be set by the scheduler
 
     def cap_of(self, key_state: KeyState) -> float:
@@ -95,7 +88,9 @@ class Limits(ABC):
 
     def unfit(self, ticket: Ticket) -> ValueError | None:
         """Why the ticket is too heavy or too costly ever to be granted, if it is."""
-        cap = min(self.most, ticket.submitter.most) if ticket.submitter.weighted else self.most
+        submitter = ticket.submitter
+        cap = self.cap if submitter.total.adaptive is None else submitter.total.adaptive.max
+        cap = min(cap, submitter.most) if submitter.weighted else cap
         if ticket.weight > 1 and self.borrow is not None:
             return ValueError(
                 f"weight must be 1 on an adopted CapacityLimiter, got {ticket.weight}: "
@@ -282,9 +277,8 @@ class LocalLimits(Limits):
 
     # Live changes, each made through `Controls`
 
-    def set_cap(self, cap: float, adaptive: Adaptive | None = None) -> None:
+    def set_cap(self, cap: float) -> None:
         assert self._slots is not None
-        self.adaptive = adaptive
         self._slots.resize(cap)
         self._take_stock()
 

@@ -23,42 +23,25 @@ turn, B's first ticket is sent for.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from typing import Any
 
-from .._base.line import Entry, Line
+from .._base.line import Line
 from .alarm import Timers
-from .keys import KeyState
-from .ticket import Submitter, Ticket
-
-
-class Lane:
-    """The tickets of one submitter that wait for one key. It exists while it has any."""
-
-    __slots__ = ("ahead", "entry", "key_state", "line", "submitter")
-
-    def __init__(self, submitter: Submitter, key_state: KeyState) -> None:
-        self.submitter, self.key_state = submitter, key_state
-        self.line: Line[Ticket] = Line()
-        # Tickets that are trying the key on the lane's behalf: back in their submitter's line, or
-        # waiting for the key in Redis. The rest of the lane stays put until they have moved on.
-        self.ahead: dict[Ticket, None] = {}
-        self.entry: Entry | None = None  # in `next_lanes`, if it has tickets and none is ahead
+from .records import Counted, KeyState, Lane, Submitter, Ticket, Total
 
 
 class Order:
     """Keeps the WAITING tickets. It reads the scheduler's counts, and changes none."""
 
-    def __init__(self, timers: Timers) -> None:
+    def __init__(self, total: Total, timers: Timers) -> None:
         # A turn is never behind its submitter's first ticket. It may be ahead, once that ticket
         # has gone, and is put right when it comes up.
         self.turns: Line[Submitter] = Line()
         self.too_heavy: Ticket | None = None  # the latest to be passed over with some room free
-        self.rate_limited_keys = 0
         self.keys_to_count: dict[KeyState, None] = {}  # their `rate_limited` has been changed
         self._passed_over: dict[Submitter, None] = {}  # those with a line but no turn
-        self._timers = timers
+        self._total, self._timers = total, timers
 
     # Joining and leaving
 
@@ -135,7 +118,9 @@ class Order:
         size = ticket.weight if submitter.weighted else 1
         if self.turns.size or submitter.halted or submitter.used + size > submitter.cap:
             return False
-        return key_state is None or (not key_state.lanes and key_state.opens_at(ticket, now) <= now)
+        return key_state is None or (
+            not key_state.lanes and key_state.admits_at(ticket, now) <= now
+        )
 
     def first(self, now: float) -> Ticket | None:
         """The best ticket that neither its submitter nor its key holds back."""
@@ -169,7 +154,7 @@ class Order:
         ahead = () if lane is None or ticket in lane.ahead else lane.ahead
         if ahead and any(other.place < ticket.place for other in ahead):
             return False
-        opens = key_state.opens_at(ticket, now)
+        opens = key_state.admits_at(ticket, now)
         if opens <= now:
             return True
         self._clear_refusal(key_state)
@@ -271,7 +256,7 @@ class Order:
             key_state = self.keys_to_count.popitem()[0]
             if change := key_state.rate_limited - key_state.counted_as_limited:
                 key_state.counted_as_limited = key_state.rate_limited
-                self.rate_limited_keys += change
+                self._total.rate_limited_keys += change
                 for submitter in key_state.lanes:
                     submitter.rate_limited_keys += change
                     if submitter.audience is not None:
@@ -279,24 +264,11 @@ class Order:
 
     # Looking
 
-    def front(self, submitter: Submitter | None) -> Ticket | None:
-        """The first in a submitter's line. With None, in that of whoever is likely to be next."""
-        if submitter is None:
+    def front(self, scope: Counted) -> Ticket | None:
+        """The first in a submitter's line. For the limiter, in that of whoever is likely next."""
+        submitter: Any = scope
+        if scope is self._total:
             turn = self.turns.first()
             submitter = next(reversed(self._passed_over), None) if turn is None else turn[2]
         entry = None if submitter is None else submitter.line.first()
         return None if entry is None else entry[2]
-
-
-def fronts(submitter: Submitter) -> Iterator[Ticket]:
-    """The submitter's pending tickets that have none of its others in front of them."""
-    yield from submitter.asking
-    for line in chain([submitter.line], (lane.line for lane in submitter.lanes.values())):
-        if (entry := line.first()) is not None:
-            yield entry[2]
-
-
-def pending(submitter: Submitter) -> list[Ticket]:
-    """All the submitter's pending tickets, in no particular order."""
-    in_lanes = chain.from_iterable(lane.line for lane in submitter.lanes.values())
-    return [*submitter.asking, *submitter.line, *in_lanes, *submitter.backing_off]

@@ -1,5 +1,7 @@
 """The scheduler: the one place where a ticket changes state, or a count changes.
 
+This file has the changes that can be asked for, and `moves.py` the steps that they are made of.
+
 Every method but `wait` is synchronous, so no cancellation can land in the middle of a change. One
 that could let a ticket start, or has something to tell, ends in a commit. That *dispatches*,
 granting tickets in order until the next must wait, and then *delivers* the notices that have piled
@@ -16,41 +18,32 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from itertools import count
+from functools import partial
 from threading import Lock
-from typing import Any, NamedTuple
-
-import anyio
+from typing import Any
 
 from .._base.errors import JobCancelled, Rejected
 from .._base.line import Entry
-from .._base.loops import NO_LOOP, Clock, Loop, Task, current_loop
+from .._base.loops import NO_LOOP, Loop, Task, current_loop
 from .._values.events import Event
-from .._values.pushback import Breaker
 from . import deadlock
-from .alarm import Alarm, ClockWatcher, Timers
+from .alarm import Alarm, ClockWatcher
 from .controls import Controls
-from .feedback import Feedback
 from .keys import Keys
-from .learning import Learner
 from .limits import ASKED, GRANT, KEY_BUSY, NO_SLOT, Answer, Limits
-from .order import Order, pending
-from .reporting import Reporter
-from .ticket import (
+from .listener import Listener
+from .moves import Moves
+from .records import (
     ASKING,
-    BACKING_OFF,
-    CANCELLED,
     FAILED,
     GRANTED,
-    NEW,
+    HELD,
+    IN_LINE,
+    NOT_BEGUN,
     PENDING,
-    REJECTED,
     RUNNING,
-    SUCCEEDED,
     WAITING,
-    Counts,
     Submitter,
     Ticket,
 )
@@ -69,49 +62,28 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forked)
 
 
-class Moves(NamedTuple):
-    """What `Controls` and the `Learner` may have the scheduler do. None of these commits."""
-
-    recall: Callable[[Iterable[Ticket], float], None]
-    withdraw: Callable[[Ticket, Exception, float], None]
-    bench: Callable[[Ticket, Feedback], None]  # one that is WAITING
-    notify: Callable[[tuple[Callable[[Any], object], Any]], None]
-
-
-class Scheduler:
+class Scheduler(Moves):
     def __init__(
-        self, limits: Limits, breaker: Breaker | None = None, *, private: bool = False
+        self,
+        limits: Limits,
+        make_listener: Callable[[Scheduler], Listener],
+        *,
+        private: bool = False,
     ) -> None:
-        self.limits = limits
+        super().__init__(limits, self.look_again)
         self.private = private  # whether it belongs to one map or queue that was given no limiter
-        self.total = Counts()
-        self.submitters: dict[Submitter, None] = {}
-        self.holders: dict[Ticket, None] = {}  # GRANTED or RUNNING, oldest first
-        self.blocked: Ticket | None = None  # the first in line, if some slots are free but too few
-        self.clock = Clock()
-        self.loop: Loop = self.clock.loop
-        self.timers = Timers()
-        self.order = Order(self.timers)
-        self._notices: deque[tuple[Callable[[Any], object], Any]] = deque()
-        self.reporter = Reporter(self, self._notices.append)
+        self.controls = Controls(self, self.look_again, self.listen)
+        self.keys = Keys(self.controls.open_key)
+        self._make_listener = make_listener
         self._alarm = Alarm(self.clock)
-        self.unstarted: dict[Ticket, None] = {}  # GRANTED, oldest first
-        self._seq = count()
-        self.claims = 0
         self._delivering = False
         self._needs_upkeep = True  # whether `_dispatch` has work to do even if it grants nothing
-        self.heaviest = 1  # the largest weight since the limiter was last idle
         self._last_suspect = -1  # the `seq` of the latest ticket to be checked for a deadlock
-        self._moves = Moves(self._recall, self._withdraw, self._bench_waiting, self._notices.append)
-        self.controls = Controls(self, self._moves)
-        self.keys = Keys(self.controls.open_key)
-        self.learner: Learner | None = None  # until some scope has a `Breaker` or an `Adaptive`
-        if breaker is not None:
-            self.start_learning(breaker).feedback_of(self.total)
 
-    def start_learning(self, breaker: Breaker | None = None) -> Learner:
-        self.learner = self.learner or Learner(self, self._moves, breaker)
-        return self.learner
+    def listen(self) -> Listener:
+        """The listener, which is made when it is first needed."""
+        self.listener = self.listener or self._make_listener(self)
+        return self.listener
 
     # Which event loop it serves
 
@@ -143,10 +115,6 @@ class Scheduler:
         self.claim()
         self.unclaim()
 
-    @property
-    def in_use(self) -> bool:
-        return bool(self.claims or self.total.active or self.total.pending)
-
     def attach(self, submitter: Submitter) -> None:
         self.submitters[submitter] = None
         self.controls.attached(submitter, now := self.clock.now())
@@ -156,8 +124,9 @@ class Scheduler:
         """Forget a submitter that has no tickets left."""
         self.submitters.pop(submitter, None)
         self.controls.end_pause(submitter, self.clock.now())
-        if self.learner is not None and submitter.feedback is not None:
-            self.learner.stop_looking(submitter.feedback)
+        if self.listener is not None:
+            self.listener.resumed(submitter, self.clock.now())
+        self.controls.close_until(submitter, -NEVER, self.clock.now())
         self.reporter.forget(submitter)
         self._commit(self.clock.now())
 
@@ -177,9 +146,9 @@ class Scheduler:
                 return
             if ticket.weight > self.heaviest:
                 self.heaviest = ticket.weight
-        verdict = None if self.learner is None else self.learner.arriving(ticket, now)
+        verdict = self.listener is not None and self.listener.arriving(ticket, now)
         if isinstance(verdict, Exception):
-            self._withdraw(ticket, verdict, now)
+            self.remove(ticket, verdict, now)
             self._commit(now)
             return
         ticket.since, ticket.seq = now, -next(self._seq) - 1 if front else next(self._seq)
@@ -188,18 +157,18 @@ class Scheduler:
         submitter.pending += 1
         if self.reporter.listening and ticket.may_wait:
             self.reporter.report(ticket, "queued", now)
-        if verdict is not None:
-            self._bench(ticket, verdict)
+        if verdict:
+            self._hold(ticket)
         elif (  # With nobody to overtake, it need not go through the line to reach its front.
             not (submitter.line.size or limits.full or limits.answers_later)
             and self.timers.next_at > now
             and self.order.would_be_first(ticket, now)
-            and (self.total.feedback is None or self.total.feedback.opens_at() <= now)
+            and self.total.opens_at <= now
             and limits.take(ticket, now) is GRANT
         ):
             self._grant(ticket)
-            if self.learner is not None:
-                self.learner.let_in(ticket, now)
+            if self.listener is not None:
+                self.listener.started(ticket, now)
         else:
             self.order.add(ticket)
             if submitter.asking:
@@ -228,7 +197,7 @@ class Scheduler:
         now = self.clock.now()
         if ticket.state != GRANTED or self.limits.confirm(ticket, now):
             return True
-        self._recall([ticket], now)
+        self.recall([ticket], now)
         self._commit(now)
         return False
 
@@ -270,7 +239,7 @@ class Scheduler:
         """End an attempt. All end here, but for those that `reuse` counts.
 
         Args:
-            state: SUCCEEDED, FAILED or CANCELLED; or BACKING_OFF, to try again after `delay`.
+            state: SUCCEEDED, FAILED or CANCELLED; BACKING_OFF, to try again after `delay`; or HELD.
             then: Called with the ticket after its own notices, but before anyone is told that the
                 limiter is empty or idle: a map uses it to submit its next item.
             pause: Seconds to pause the ticket's key for, or everything if it has none.
@@ -279,24 +248,28 @@ class Scheduler:
         now = self.clock.now()
         if pause is not None:
             self.controls.begin_pause(pause, ticket.key, now)
-        learner = self.learner
-        feedbacks = () if learner is None else learner.ended(ticket, state, now)
         if not (ticket.submitter.pending and self._hand_over_slot(ticket)):
             self._release(ticket, now)
-        if state == BACKING_OFF:
-            self._back_off(ticket, error, now, now + delay, keeps_place)
-        else:
+        if self.listener is not None:
+            self.listener.ended(ticket, state, now)
+        if state not in PENDING:
             self._end(ticket, state, error, now)
-        if learner is not None:
-            for feedback in feedbacks:
-                learner.heed(feedback, now)
+        else:
+            self._wait_again(ticket, error, now)
+            self._hold(ticket) if state == HELD else self._back_off(
+                ticket, now + delay, keeps_place
+            )
         if then is not None:
-            self._notices.append((then, ticket))
+            self.notices.append((then, ticket))
         self._commit(now)
 
     def free_places(self, submitter: Submitter, count: int) -> None:
         submitter.kept -= count
+        self._give_places(submitter, count)
+
+    def _give_places(self, submitter: Submitter, count: int) -> None:
         submitter.used -= count
+        self.let_back_in(submitter)
         self.order.offer(submitter)
         self._commit(self.clock.now())
 
@@ -304,7 +277,7 @@ class Scheduler:
         """End tickets that have not begun, each with its error. They have spent nothing."""
         now = self.clock.now()
         for ticket, error in tickets.items():
-            self._withdraw(ticket, error, now)
+            self.remove(ticket, error, now)
         self._commit(now)
 
     def withdraw_at(self, when: float, ticket: Ticket, error: Callable[[], Exception]) -> Entry:
@@ -312,11 +285,21 @@ class Scheduler:
 
         def time_is_up() -> None:
             if ticket.state in PENDING:
-                self._withdraw(ticket, error(), self.clock.now())
+                self.remove(ticket, error(), self.clock.now())
 
         timer = self.timers.at(when, time_is_up)
         self._commit(self.clock.now())
         return timer
+
+    def expire_at(self, when: float, ticket: Ticket, error: Callable[[], Exception]) -> None:
+        """Let none of the ticket's attempts begin after `when`. A commit must follow."""
+
+        def time_is_up() -> None:
+            if ticket.state in NOT_BEGUN:
+                self.remove(ticket, error(), self.clock.now())
+
+        if ticket not in ticket.submitter.expiries:
+            ticket.submitter.expiries[ticket] = self.timers.at(when, time_is_up)
 
     def cancel_timer(self, timer: Entry) -> None:
         self.timers.cancel(timer)
@@ -331,20 +314,20 @@ class Scheduler:
 
     def withdraw_all(self, submitter: Submitter, reason: str) -> None:
         granted = [each for each in self.unstarted if each.submitter is submitter]
-        self.withdraw({each: JobCancelled(reason) for each in granted + pending(submitter)})
+        self.withdraw({each: JobCancelled(reason) for each in granted + submitter.all_pending()})
 
     def clear(self) -> int:
         """Cancel every pending ticket, and return how many there were."""
         for submitter in list(self.submitters):
             if submitter.before_clear is not None:
                 submitter.before_clear()
-        tickets = [each for submitter in self.submitters for each in pending(submitter)]
+        tickets = [each for submitter in self.submitters for each in submitter.all_pending()]
         self.withdraw({each: JobCancelled("the limiter's queue was cleared") for each in tickets})
         return len(tickets)
 
     def reprioritize(self, ticket: Ticket, rank: float) -> None:
         now = self.clock.now()
-        in_line = ticket.state in (WAITING, ASKING)
+        in_line = ticket.state in IN_LINE
         if in_line:
             self._leave_line(ticket, now)
         ticket.rank = rank
@@ -374,7 +357,7 @@ class Scheduler:
         total = self.total
         if total.pending or total.starting or self.reporter.listening or ticket.charge:
             return False
-        if self.learner is not None and not self.learner.may_reuse(ticket):
+        if self.listener is not None and not self.listener.may_reuse(ticket):
             return False
         return self.limits.cap_only and ticket.submitter.used <= ticket.submitter.cap
 
@@ -383,215 +366,35 @@ class Scheduler:
         self.total.succeeded += 1
         ticket.submitter.succeeded += 1
         ticket.index, ticket.attempt = index, 1
-        if self.learner is None:
+        if self.listener is None:
             ticket.started = None  # reading the clock would be a large part of the cost
             return
-        changed = self.learner.reuse(ticket, now := self.clock.now())
+        changed = self.listener.reuse(ticket, now := self.clock.now())
         ticket.started = now
         if changed:
             self._commit(now)
 
-    # The steps that those are made of
+    # A map's job that only waits for a call of its own, which another limiter holds
 
-    def _grant(self, ticket: Ticket) -> None:
-        submitter, total = ticket.submitter, self.total
-        total.active += 1
-        total.used += ticket.weight
-        submitter.active += 1
-        submitter.used += ticket.weight if submitter.weighted else 1
-        if (key_state := ticket.key_state) is not None:
-            key_state.holders[ticket] = None
-            if key_state.lanes or key_state.stopped_lines:
-                self.order.reopen(key_state)
-        self._mark_granted(ticket)
-
-    def _mark_granted(self, ticket: Ticket) -> None:
-        submitter, total = ticket.submitter, self.total
-        ticket.state = GRANTED
-        self.holders[ticket] = self.unstarted[ticket] = None
-        total.pending -= 1
-        total.starting += 1
-        submitter.pending -= 1
-        submitter.starting += 1
-        if submitter.audience is not None:
-            submitter.audience.touch()
-        submitter.on_granted(ticket)
-
-    def _hand_over_slot(self, ticket: Ticket) -> bool:
-        """Pass the slot straight to the next in line, where a dispatch could only do the same."""
+    def step_aside(self, ticket: Ticket) -> None:
+        """Let a RUNNING ticket give up its place in its map, so that the map reads on."""
         submitter = ticket.submitter
-        if not (
-            self.limits.cap_only
-            and ticket.charge is None
-            and submitter.line.size == self.total.pending
-            and self.heaviest == 1
-            and not self.keys.states
-            and submitter.used <= submitter.cap
-            and not (submitter.paused or submitter.keeps_places)
-            and self.learner is None
-        ):
-            return False
-        del self.holders[ticket]
-        self._mark_granted(self.order.pop(submitter))
-        return True
-
-    def _release(self, ticket: Ticket, now: float) -> None:
-        """Undo `_grant`, and the `Limits.take` before it."""
-        submitter, total = ticket.submitter, self.total
-        self.limits.release(ticket, now)
-        if ticket.state == GRANTED:
-            if self.learner is not None:
-                self.learner.take_back(ticket, now)
-            del self.unstarted[ticket]
-            total.starting -= 1
-            submitter.starting -= 1
-        del self.holders[ticket]
-        total.active -= 1
-        total.used -= ticket.weight
-        submitter.active -= 1
-        submitter.used -= ticket.weight if submitter.weighted else 1
-        if submitter.turn is None and submitter.line.size:
-            self.order.offer(submitter)
-        if (key_state := ticket.key_state) is not None:
-            del key_state.holders[ticket]
-            if key_state.lanes or key_state.stopped_lines:
-                self.order.reopen(key_state)
-
-    def _back_off(
-        self, ticket: Ticket, error: BaseException | None, now: float, until: float, in_place: bool
-    ) -> None:
-        def arrive() -> None:
-            if self.learner is not None:
-                at = self.clock.now()
-                if (later := self.learner.kept_back_until(ticket, at)) > at:
-                    submitter.backing_off[ticket] = self.timers.at(later, arrive)
-                    return
-            self._stop_backing_off(ticket)
-            if not in_place:
-                ticket.seq = next(self._seq)
-            self._rejoin_line(ticket)
-
-        submitter = ticket.submitter
-        if self.reporter.listening:
-            self.reporter.report(ticket, "retrying", now, error)
-        ticket.state, ticket.started, ticket.task = BACKING_OFF, None, None
-        ticket.attempt += 1
-        ticket.kept_place = in_place
-        self.total.pending += 1
-        submitter.pending += 1
-        if self.learner is not None and (feedback := self.learner.open_circuit(ticket)):
-            ticket.since = now
-            self._bench(ticket, feedback)
-        else:
-            ticket.since, submitter.backing_off[ticket] = until, self.timers.at(until, arrive)
+        submitter.away[ticket] = None
         submitter.on_changed(ticket)
+        self._give_places(submitter, 1)
 
-    def _bench(self, ticket: Ticket, feedback: Feedback) -> None:
-        """Have a pending ticket that is in no line back off, until `feedback` sends for it."""
+    def come_back(self, ticket: Ticket, then: Callable[[Any], object]) -> None:
+        """Call `then` once it has a place again. It goes before any ticket in line."""
+        submitter = ticket.submitter
+        del submitter.away[ticket]
+        submitter.returning[ticket] = then
+        self._give_places(submitter, -1)
 
-        def arrive() -> None:
-            self._stop_backing_off(ticket)
-            self._rejoin_line(ticket)
-
-        ticket.state, ticket.kept_place = BACKING_OFF, True
-        ticket.submitter.backing_off[ticket] = self.timers.at(NEVER, arrive)
-        ticket.submitter.benched[ticket], feedback.benched[ticket] = feedback, arrive
-
-    def _bench_waiting(self, ticket: Ticket, feedback: Feedback) -> None:
-        self.order.remove(ticket)
-        self._bench(ticket, feedback)
-        if ticket.key_state is not None:
-            self.order.reopen(ticket.key_state)
-        if ticket.submitter.audience is not None:  # no rate holds it back now
-            ticket.submitter.audience.touch()
-        ticket.submitter.on_changed(ticket)
-
-    def _stop_backing_off(self, ticket: Ticket) -> None:
-        self.timers.cancel(ticket.submitter.backing_off.pop(ticket))
-        if (bench := ticket.submitter.benched.pop(ticket, None)) is not None:
-            del bench.benched[ticket]
-
-    def _leave_key(self, ticket: Ticket, now: float) -> None:
-        if (key_state := ticket.key_state) is not None:
-            del key_state.tickets[ticket]
-            self.keys.leave(key_state, now)
-            ticket.key_state = None
-
-    def _end(self, ticket: Ticket, state: str, error: BaseException | None, now: float) -> None:
-        submitter, total = ticket.submitter, self.total
-        ticket.state, ticket.error, ticket.task = state, error, None
-        if ticket.key_state is not None:
-            ticket.key_state.succeeded += state == SUCCEEDED
-            self._leave_key(ticket, now)
-        if submitter.keeps_places and state in (SUCCEEDED, FAILED):
-            submitter.kept += 1
-            submitter.used += 1
-        if state == SUCCEEDED:
-            total.succeeded += 1
-            submitter.succeeded += 1
-        elif state == FAILED:
-            total.failed += 1
-            submitter.failed += 1
-        elif state == CANCELLED:
-            total.cancelled += 1
-            submitter.cancelled += 1
-        else:
-            total.rejected += 1
-            submitter.rejected += 1
-        if self.reporter.listening:
-            self.reporter.report(ticket, state, now, None if state == CANCELLED else error)
-        if submitter.on_ended is not None:
-            self._notices.append((submitter.on_ended, ticket))
-
-    def _withdraw(self, ticket: Ticket, error: Exception | None, now: float) -> None:
-        if ticket.state == GRANTED:
-            self._release(ticket, now)
-        elif ticket.state != NEW:
-            self._leave_line(ticket, now)
-            self.total.pending -= 1
-            ticket.submitter.pending -= 1
-            if ticket.key_state is not None:
-                self.order.reopen(ticket.key_state)
-        if isinstance(error, Rejected | anyio.WouldBlock):
-            self._end(ticket, REJECTED, error, now)
-        else:
-            if not ticket.may_wait:
-                self.reporter.report(ticket, "queued", now)
-            cancelled = error is None or isinstance(error, JobCancelled)
-            self._end(ticket, CANCELLED if cancelled else FAILED, error, now)
-        ticket.submitter.on_changed(ticket)
-
-    def _leave_line(self, ticket: Ticket, now: float) -> None:
-        """Take a pending ticket out of whatever it waits in."""
-        if ticket.state == WAITING:
-            self.order.remove(ticket)
-        elif ticket.state == ASKING:
-            self._stop_asking(ticket)
-            self.limits.release(ticket, now)
-            if self.learner is not None:
-                self.learner.take_back(ticket, now)
-        else:
-            self._stop_backing_off(ticket)
-
-    def _rejoin_line(self, ticket: Ticket) -> None:
-        ticket.state = WAITING
-        self.order.add(ticket)
-        if ticket.key_state is not None:
-            self.order.reopen(ticket.key_state)
-        if ticket.submitter.audience is not None:
-            ticket.submitter.audience.touch()
-        ticket.submitter.on_changed(ticket)
-
-    def _recall(self, tickets: Iterable[Ticket], now: float) -> None:
-        """Put those of `tickets` that are GRANTED or ASKING back in their places."""
-        for ticket in [each for each in tickets if each.state in (GRANTED, ASKING)]:
-            if ticket.state == GRANTED:
-                self._release(ticket, now)
-                self.total.pending += 1
-                ticket.submitter.pending += 1
-            else:
-                self._leave_line(ticket, now)
-            self._rejoin_line(ticket)
+    def rejoin(self, ticket: Ticket) -> None:
+        """Release a call whose job has come back."""
+        if ticket.state == HELD:
+            self.release(ticket, now := self.clock.now())
+            self._commit(now)
 
     # The commit
 
@@ -613,7 +416,7 @@ class Scheduler:
             self._dispatch(now)
         if self.keys.expiry.next_at <= now:
             self.keys.expiry.fire(now)
-        if (self._notices or self.reporter.touched) and not self._delivering:
+        if (self.notices or self.reporter.touched) and not self._delivering:
             self._deliver()
 
     def _dispatch(self, now: float) -> None:
@@ -625,8 +428,8 @@ class Scheduler:
             self.controls.follow_cap(self.submitters, now)  # its owner has resized it
         wake_at, self.blocked = NEVER, None
         while order.turns.size and not limits.full and (ticket := order.first(now)) is not None:
-            if self.total.feedback is not None and (opens := self.total.feedback.opens_at()) > now:
-                wake_at = opens
+            if self.total.opens_at > now:
+                wake_at = self.total.opens_at
                 break
             answer = limits.take(ticket, now)
             if answer is GRANT:
@@ -639,13 +442,13 @@ class Scheduler:
                 order.remove(ticket)
                 self._start_asking(ticket)
             elif isinstance(answer, Exception):
-                self._withdraw(ticket, answer, now)
+                self.remove(ticket, answer, now)
                 continue
             else:
                 wake_at = float(answer)
                 break
-            if self.learner is not None:
-                self.learner.let_in(ticket, now)
+            if self.listener is not None:
+                self.listener.started(ticket, now)
         if self.blocked is not None or order.too_heavy is not None:
             self._suspect_deadlock()
         if order.keys_to_count:
@@ -658,14 +461,14 @@ class Scheduler:
             wake_at = timers.next_at
         if wake_at < NEVER or self._alarm.watcher is not None or self.blocked is not None:
             borrow = None if self.blocked is None else limits.borrow
-            self._alarm.set(wake_at, borrow, reversed(self.submitters))
+            self._alarm.set(wake_at, borrow, (s.clock_watcher() for s in reversed(self.submitters)))
         self._needs_upkeep = bool(
             self._alarm.watcher or self.blocked or limits.borrow or follow_levels
         )
 
     def _tidy_up(self, now: float) -> None:
         self.limits.return_spares()
-        metered = (self.limits.rates or self.learner) and self.loop is not NO_LOOP
+        metered = (self.limits.rates or self.listener) and self.loop is not NO_LOOP
         if metered or self.keys.states or self.limits.paused_until > now:
             self.clock.carry_over(now)
         if not self.total.active and not self.total.pending:
@@ -676,11 +479,11 @@ class Scheduler:
         for ticket in (self.blocked, self.order.too_heavy):
             if ticket is not None and ticket.weight > 1 and ticket.seq != self._last_suspect:
                 self._last_suspect = ticket.seq
-                self._notices.append((deadlock.review_behind, ticket))
+                self.notices.append((partial(deadlock.review_behind, self), ticket))
         self.order.too_heavy = None
 
     def _deliver(self) -> None:
-        notices, reporter = self._notices, self.reporter
+        notices, reporter = self.notices, self.reporter
         self._delivering = True
         try:
             while notices or reporter.touched:
@@ -710,29 +513,8 @@ class Scheduler:
                     self.order.hold_lane(ticket)
                 ticket.submitter.on_changed(ticket)
             elif isinstance(answer, Exception):
-                self._withdraw(ticket, answer, now)
+                self.remove(ticket, answer, now)
         self._commit(now)
-
-    def _start_asking(self, ticket: Ticket) -> None:
-        submitter = ticket.submitter
-        ticket.state = ASKING
-        submitter.used += submitter.size(ticket)
-        submitter.asking[ticket] = submitter.reserved.push(-ticket.rank, -ticket.seq, ticket)
-        if ticket.key_state is not None:
-            self.order.reopen(ticket.key_state)
-
-    def _unreserve(self, ticket: Ticket) -> None:
-        submitter = ticket.submitter
-        if (entry := submitter.asking[ticket]) is not None:
-            submitter.reserved.remove(entry)
-            submitter.asking[ticket] = None
-            submitter.used -= submitter.size(ticket)
-            self.order.offer(submitter)
-
-    def _stop_asking(self, ticket: Ticket) -> None:
-        self._unreserve(ticket)
-        del ticket.submitter.asking[ticket]
-        self.order.release_lane(ticket)
 
     def _accept(self, ticket: Ticket, now: float) -> None:
         submitter = ticket.submitter
@@ -740,7 +522,7 @@ class Scheduler:
         # If it gave up its room to wait for its key, it has first claim to that room.
         while 0 < submitter.used > submitter.cap - submitter.size(ticket):
             if not self._recall_last_behind(ticket, now):
-                self._recall([ticket], now)
+                self.recall([ticket], now)
                 return
         self._stop_asking(ticket)
         self._grant(ticket)
@@ -757,5 +539,5 @@ class Scheduler:
         last = ticket.submitter.reserved.first()
         if last is None or last[2].place < ticket.place:
             return False
-        self._recall([last[2]], now)
+        self.recall([last[2]], now)
         return True

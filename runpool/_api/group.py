@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar, TypeVarTuple
 import anyio.lowlevel
 from outcome import Error, Value
 
-from .._admission.ticket import ENDED
+from .._admission.records import ENDED
 from .._base import checks
 from .._base.checks import Seconds
 from .._base.errors import Deadlock, QueueFull

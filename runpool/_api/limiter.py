@@ -15,7 +15,7 @@ from .._admission.slots import Slots, Tokens, is_tokens
 from .._base import checks
 from .._base.checks import Seconds
 from .._run.callers import Callers, Slot
-from .._run.job import check_job_function, mark_wrapped
+from .._run.job import check_job_function, mark_wrapped, new_scheduler
 from .._values.by_key import KeyRules, PerKey, PerKeyRate
 from .._values.events import Event, Statistics
 from .._values.options import NO_KEY, Cost, JobOptions, Key, Priority, Weight, options_of
@@ -242,7 +242,7 @@ class Limiter(BaseLimiter):
         cap = cap_or_adaptive("concurrency", concurrency) if tokens is None else math.inf
         slots = Slots(cap.max if isinstance(cap, Adaptive) else cap, tokens)
         self._limits = LocalLimits(slots, rate_list("rate", rate), KeyRules(per_key, per_key_rate))
-        scheduler = Scheduler(self._limits, check_breaker(breaker))
+        scheduler = new_scheduler(self._limits, check_breaker(breaker))
         super().__init__(scheduler, *bounds_on_waiting(max_pending, max_wait))
         self._rate = rate
         if isinstance(cap, Adaptive):
@@ -312,7 +312,7 @@ class Limiter(BaseLimiter):
         self._scheduler.controls.pause(pause_length(seconds), checks.key(key))
 
     def resume(self, *, key: Hashable = None) -> None:
-        """End the limiter's pause, or that of ``key``, even if a `RetryAfter` began it."""
+        """End the limiter's pause, or ``key``'s, even a `RetryAfter`'s, and close its breaker."""
         self._scheduler.bind()
         self._scheduler.controls.resume(checks.key(key))
 

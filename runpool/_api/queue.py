@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, TypeVarTuple
 
 from outcome import Error, Value
 
-from .._admission.order import pending
-from .._admission.ticket import BACKING_OFF, Ticket
+from .._admission.records import BACKING_OFF, HELD, Ticket
 from .._base import checks
 from .._base.checks import Seconds
 from .._base.loops import protected
@@ -218,12 +217,12 @@ class Queue:
         self._engine.pause(pause_length(seconds))
 
     def resume(self) -> None:
-        """End a pause. Without a limiter, that of a `RetryAfter` too."""
+        """End a pause, or an outage's wait. Without a limiter, that of a `RetryAfter` too."""
         self._engine.resume()
 
     def clear(self, n: int | None = None) -> int:
         """Cancel all waiting jobs, or the next ``n``. Returns how many."""
-        waiting: list[Any] = pending(self._submitter)
+        waiting: list[Any] = self._submitter.all_pending()
         if n is not None:
             most = checks.number("n", n, "a whole number from 0", lambda n: n >= 0 and n % 1 == 0)
             waiting = heapq.nsmallest(int(most), waiting, key=_place)
@@ -239,7 +238,7 @@ class Queue:
         jobs: list[Any] = [
             job for job in self._scheduler.holders if job.submitter is self._submitter
         ]
-        return jobs + sorted(pending(self._submitter), key=_place)
+        return jobs + sorted(self._submitter.all_pending(), key=_place)
 
     def statistics(self) -> QueueStatistics:
         """A frozen snapshot of its counts and state. Any thread may ask for one."""
@@ -251,4 +250,4 @@ class Queue:
 
 
 def _place(ticket: Ticket) -> tuple[bool, tuple[float, int]]:
-    return ticket.state == BACKING_OFF, ticket.place
+    return ticket.state in (BACKING_OFF, HELD), ticket.place

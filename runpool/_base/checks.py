@@ -172,7 +172,7 @@ def set_setting(self: object, name: str, value: object) -> None:
     if (
         not name.startswith("_")
         and not hasattr(kind, name)
-        and kind.__module__.startswith("runpool.")
+        and kind.__module__.partition(".")[0] == "runpool"
     ):
         settings = [each for each in dir(kind) if getattr(getattr(kind, each, None), "fset", None)]
         raise AttributeError(

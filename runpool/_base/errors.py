@@ -73,7 +73,7 @@ class RetryAfter(RunpoolError):
 
     ``value`` is a number of seconds, a duration such as ``"6m0s"``, a date or a Unix time, or a
     header's text for any of those. A missing or unreadable value means one second. Above an hour,
-    the job fails and nothing is paused::
+    the job fails, and so do the others that it would have paused::
 
         if response.status_code == 429:
             raise RetryAfter.from_headers(response.headers)

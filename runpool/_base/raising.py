@@ -18,10 +18,12 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
+from .credentials import without_credentials
 from .errors import JobCancelled
 
 _FULL_NOTES = 3  # past this many, an error like one already shown gets no traceback
 _LONGEST_NOTE = 20_000  # characters. A note quotes another error's notes, so they could multiply.
+_LONGEST_LINE = 300
 _RAISE = bytes([dis.opmap["RAISE_VARARGS"]])
 
 
@@ -184,6 +186,15 @@ def add_notes(error: BaseException, others: list[BaseException]) -> None:
         shown.add(sort)
         texts.append(f"another error was raised while stopping:\n{textwrap.indent(text, '    ')}")
     _append_notes(error, texts)  # only now, since `error` may be the cause of the others
+
+
+def in_one_line(error: BaseException | None) -> str:
+    """For a log or another error's text. A server's words may be long, or repeat a credential."""
+    text = ""
+    with suppress(Exception):
+        text = without_credentials(" ".join(str(error)[: 4 * _LONGEST_LINE].split()))
+    text = text if len(text) <= _LONGEST_LINE else text[:_LONGEST_LINE] + "..."
+    return type(error).__name__ + f" ({text})" * bool(text)
 
 
 def _describe(error: BaseException, in_full: bool) -> str:

@@ -40,7 +40,8 @@ class _Item:
     digest: bytes
     position: int
     id: str | int | bytes | None
-    row: int | None = None  # in `unfinished`
+    row: int | None  # in `unfinished`
+    has_failed: bool  # in an earlier run
 
 
 @dataclass
@@ -143,9 +144,14 @@ class Store:
             name = stored_id(value)
         if (equal := self._latest.get(found)) is not None:
             self._hold_place(equal)
-        running = _Item(found, position, name, None if row is None else row[0])
+        running = _Item(
+            found, position, name, None if row is None else row[0], bool(row and row[1])
+        )
         self._running[position] = self._latest[found] = running
         return MISSING
+
+    def has_failed(self, position: int) -> bool:
+        return self._running[position].has_failed
 
     def _take_id(self, value: object, found: bytes, position: int) -> None:
         if not self._ids.execute("INSERT OR IGNORE INTO ids VALUES (?)", [found]).rowcount:

@@ -12,19 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from .._admission import deadlock
-from .._admission.order import fronts
-from .._admission.scheduler import Scheduler
-from .._admission.ticket import (
+from .._admission.records import (
     ASKING,
     ENDED,
     GRANTED,
+    HELD,
     NOT_BEGUN,
     PENDING,
     RUNNING,
     SUCCEEDED,
-    Submitter,
 )
+from .._admission.scheduler import Scheduler
 from .._base import checks, waits
 from .._base.errors import Rejected
 from .._base.line import is_in_line
@@ -35,18 +33,19 @@ from .._values.options import DEFAULT_OPTIONS, JobOptions
 from .._values.retry import Retry
 from .attempt import finish_raised
 from .guard import new_guard
-from .job import Exchange, JobRecord, running
+from .job import Exchange, JobRecord, Source, running
 from .stepping import Steps
 
 
 class Call(JobRecord):
     """A job whose caller waits for the grant itself."""
 
-    __slots__ = ("exchange", "holder", "may_wait", "nested", "shed_by", "waker")
+    __slots__ = ("exchange", "holder", "lends_place", "may_wait", "outer", "shed_by", "waker")
 
     holder: object  # while an attempt runs: the task that began it, or what it began it for
     may_wait: bool
-    nested: bool
+    outer: JobRecord | None
+    lends_place: bool
     shed_by: Callers | None  # who decides whether it may wait after all. None for `wait=False`.
     waker: Waker
 
@@ -54,9 +53,17 @@ class Call(JobRecord):
     def still_waiting(self) -> bool:
         return self.state in PENDING
 
-    @property
-    def has_max_wait(self) -> bool:
-        return self.shed_by is None or self.shed_by.max_wait < math.inf
+    def on_held(self) -> None:
+        outer: Any = self.outer
+        if self.state == HELD and outer.state == RUNNING and outer not in outer.submitter.away:
+            outer.submitter.scheduler.step_aside(outer)
+
+    def on_released(self) -> None:
+        outer: Any = self.outer
+        if self.state == HELD:
+            outer.submitter.scheduler.come_back(
+                outer, lambda _: self.submitter.scheduler.rejoin(self)
+            )
 
     def refusal(self) -> Exception | None:
         if self.may_wait:
@@ -81,9 +88,10 @@ class Callers:
         self._decides_late = scheduler.limits.answers_later and bounded
         self._undecided: set[Call] = set()  # if it decides late: those pending that may not wait
         changed = self._note_and_wake if self._decides_late else _wake
-        self._submitter = Submitter(
+        self._submitter = Source(
             scheduler, on_granted=changed, on_changed=changed, clock_watcher=self._clock_watcher
         )
+        self._submitter.is_direct = True
         scheduler.attach(self._submitter)
 
     def _note(self, job: Call) -> None:
@@ -107,8 +115,9 @@ class Callers:
         return None
 
     def _clock_watcher(self) -> Any:
-        backing_off = self._submitter.backing_off
-        return next(reversed(backing_off), None) or next(fronts(self._submitter), None)
+        submitter = self._submitter
+        aside = next(reversed(submitter.backing_off), None) or next(reversed(submitter.held), None)
+        return aside or next(submitter.fronts(), None)
 
     def submit(
         self,
@@ -125,11 +134,16 @@ class Callers:
         job.may_wait = (
             may_wait and not self._decides_late and self._submitter.pending < self._max_pending
         )
-        job.shed_by, job.nested, job.holder = self if may_wait else None, outer is not None, None
-        job.exchange = None
+        job.shed_by = self if may_wait else None
+        job.holder = job.exchange = job.outer = None
+        job.lends_place = False
         scheduler.claim()
         try:
             job.waker = scheduler.loop.waker()
+            if outer is not None:
+                caller, source = outer[0], outer[0].submitter
+                job.outer = caller.outer if source.is_direct else caller
+                job.lends_place = source.maps_a_wrapper and source.scheduler.loop is scheduler.loop
             job.submit(False, kwargs)
             if self._decides_late:
                 self._note(job)
@@ -182,8 +196,7 @@ class Callers:
                     timer = scheduler.withdraw_at(job.since + self.max_wait, job, self._too_long)
                 elif task in loop.held and task not in loop.waits and job.may_wait:
                     job.waker = waits.waker_for(loop, task)
-                    can_finish = partial(deadlock.can_finish, job)
-                    waits.watch(loop, task, can_finish, lambda e: scheduler.withdraw({job: e}))
+                    waits.watch(loop, task, job.can_finish, lambda e: scheduler.withdraw({job: e}))
                 else:
                     await scheduler.wait(job)
             await loop.checkpoint_if_cancelled()

@@ -18,7 +18,7 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
-from .._admission.ticket import FAILED, REJECTED, SUCCEEDED
+from .._admission.records import FAILED, REJECTED, SUCCEEDED
 from .._base.errors import JobCancelled, Rejected, is_outcome
 from .._base.loops import protected
 from .._checkpoint.store import Store
@@ -47,6 +47,10 @@ class Keeper:
         if monotonic() > self._read_until:
             self.ready = False
         return value
+
+    def has_failed(self, index: int) -> bool:
+        """Whether an item that is to be run has a failure on record."""
+        return self._store.has_failed(index)
 
     def job_ended(self, job: Any) -> bool:
         """Return whether its outcome is held back, to be delivered once it is committed."""

@@ -19,14 +19,13 @@ import anyio.abc
 from .._admission import deadlock
 from .._admission.alarm import ClockWatcher
 from .._admission.limits import LocalLimits
-from .._admission.order import fronts
 from .._admission.scheduler import Scheduler
-from .._admission.ticket import Submitter
 from .._base import waits
 from .._base.loops import Task, protected
 from .._base.raising import add_notes, reraise, without_cancellation
 from .._values.pushback import Adaptive, cap_or_adaptive
 from .guard import Guard, new_guard
+from .job import Source, new_scheduler
 from .workers import Workers
 
 
@@ -65,9 +64,9 @@ class Pool:
         before_clear: Callable[[], None] | None = None,
     ) -> None:
         self._source = source
-        self.scheduler = scheduler or Scheduler(LocalLimits(), private=True)
+        self.scheduler = scheduler or new_scheduler(LocalLimits(), private=True)
         self.workers = Workers(self, source)
-        self.submitter = Submitter(
+        self.submitter = Source(
             self.scheduler,
             None,
             weighted=weighted,
@@ -231,10 +230,10 @@ class Pool:
 
     def can_finish(self, search: waits.Search) -> bool:
         """Whether all of its jobs can."""
-        next_up = fronts(self.submitter) if self.open else ()
-        return all(deadlock.can_finish(ticket, search) for ticket in next_up) and all(
-            map(search.can_finish, self.members)
-        )
+        next_up = self.submitter.fronts() if self.open else ()
+        return all(
+            deadlock.can_finish(self.scheduler, ticket, search) for ticket in next_up
+        ) and all(map(search.can_finish, self.members))
 
     def review_waiters(self) -> None:
         """Those who wait for the pool may be stuck, now that all its jobs wait too."""

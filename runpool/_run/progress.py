@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
 
-from .._admission.ticket import Submitter
+from .._admission.scheduler import Scheduler
+from .._pushback.pushback import Pushback
+from .job import Source
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -33,7 +35,12 @@ def is_bar(value: object) -> bool:
 
 class Bar:
     def __init__(
-        self, counts: Submitter, items: Any, label: Progress, resumed: Callable[[], int]
+        self,
+        counts: Source,
+        limiters: tuple[object, ...],
+        items: Any,
+        label: Progress,
+        resumed: Callable[[], int],
     ) -> None:
         try:
             from tqdm import tqdm
@@ -55,6 +62,10 @@ class Bar:
                     super().close()
 
         self._tqdm, self._counts, self._resumed = Quiet, counts, resumed
+        self._schedulers = [
+            counts.scheduler,
+            *(each for each in limiters if isinstance(each, Scheduler)),
+        ]
         self._label = label if isinstance(label, str) else None
         self._total: int | None = None
         with suppress(Exception):  # a Django QuerySet, for one, refuses on an event loop
@@ -93,15 +104,20 @@ class Bar:
         batch = self._counts
         resumed = self._resumed()  # as tqdm's `initial`, they are no part of the rate
         done = batch.settled + resumed
-        feedbacks = batch.feedback, batch.scheduler.total.feedback
+        caps = [(batch, batch.cap), (batch.total, batch.scheduler.limits.cap)]
         named = {
             "resumed": resumed,
             "failed": batch.failed + batch.rejected,
-            "running": batch.active,
-            "retrying": len(batch.backing_off) - len(batch.benched),
-            "limit": min((each.limit for each in feedbacks if each and each.tuner), default=0),
+            "running": batch.active - len(batch.away),
+            "retrying": len(batch.backing_off) + sum(each.attempt > 1 for each in batch.held),
+            "limit": min((cap for scope, cap in caps if scope.adaptive), default=0),
         }
         counts = ", ".join(f"{name}={n}" for name, n in named.items() if n)  # room for the bar
+        for scheduler in self._schedulers:
+            if isinstance(pushback := scheduler.listener, Pushback):
+                counts = "; ".join(
+                    filter(None, [counts, *pushback.holds.present(scheduler.clock.now())])
+                )
         if (bar := self._bar) is not None:
             # By steps, since the caller's bar may have counted other things, or be shared.
             skipped, self._shown_resumed = resumed - self._shown_resumed, resumed

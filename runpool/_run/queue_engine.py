@@ -12,9 +12,8 @@ import anyio.lowlevel
 from outcome import Error, Value
 
 from .._admission import deadlock
-from .._admission.order import fronts
+from .._admission.records import CANCELLED, ENDED, NEW, PENDING, RUNNING
 from .._admission.scheduler import Scheduler
-from .._admission.ticket import CANCELLED, ENDED, NEW, PENDING, RUNNING
 from .._base import checks
 from .._base.errors import Deadlock, JobCancelled, QueueClosed, QueueFull
 from .._base.line import Entry, Line
@@ -250,9 +249,11 @@ class QueueEngine:
         return self.submitter.pending < self._max_pending
 
     def _can_get_room(self, search: Search) -> bool:
-        next_up = list(fronts(self.submitter))
+        next_up = list(self.submitter.fronts())
         return (
-            self._has_room() or not next_up or any(deadlock.can_finish(t, search) for t in next_up)
+            self._has_room()
+            or not next_up
+            or any(deadlock.can_finish(self.scheduler, t, search) for t in next_up)
         )
 
     def feed(self, _: object = None) -> None:

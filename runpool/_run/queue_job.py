@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Hashable
-from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 import anyio.lowlevel
 
-from .._admission import deadlock
-from .._admission import ticket as states
-from .._admission.ticket import ENDED, NOT_BEGUN, RUNNING
+from .._admission import records as states
+from .._admission.records import ENDED, NOT_BEGUN, RUNNING
 from .._base import checks
 from .._base.errors import JobCancelled
 from .._base.raising import reraise
@@ -25,6 +23,7 @@ if TYPE_CHECKING:
 
 _STATUS: dict[str, Status] = {
     states.BACKING_OFF: "retrying",
+    states.HELD: "retrying",
     states.GRANTED: "running",
     states.RUNNING: "running",
     states.SUCCEEDED: "succeeded",
@@ -56,7 +55,7 @@ class QueueJob(JobRecord, Job[Any]):
     def status(self) -> Status:
         if self._was_stopped():
             return "cancelled"
-        if self.state == states.BACKING_OFF and self.attempt == 1:  # it waits out an outage
+        if self.state == states.HELD and self.attempt == 1:  # it waits out an outage
             return "waiting"
         return _STATUS.get(self.state, "waiting")
 
@@ -98,7 +97,7 @@ class QueueJob(JobRecord, Job[Any]):
         if self.state not in ENDED:
             loop = self.submitter.scheduler.loop
             waiters = self.engine.awaited.setdefault(self, Waiters())
-            await waiters.wait(loop, partial(deadlock.can_finish, self))
+            await waiters.wait(loop, self.can_finish)
             await loop.checkpoint_if_cancelled()
 
     def receive(self) -> BaseException | None:

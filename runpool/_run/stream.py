@@ -9,7 +9,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from .._admission import deadlock
-from .._admission.order import pending
 from .._base import checks
 from .._base.loops import protected
 from .._base.raising import reraise
@@ -75,9 +74,9 @@ class Stream:
         if buffer.has_next() or pool.submitter.kept:
             return True
         jobs = [job for job in pool.scheduler.holders if job.submitter is pool.submitter]
-        jobs += pending(pool.submitter)
+        jobs += pool.submitter.all_pending()
         wanted = [job for job in jobs if not buffer.ordered or job.index == buffer.taken]
-        if any(deadlock.can_finish(job, search) for job in wanted):
+        if any(deadlock.can_finish(pool.scheduler, job, search) for job in wanted):
             return True
         if wanted and (buffer.ordered or batch.exhausted or not batch.wants_more()):
             return not pool.open and pool.can_finish(search)

@@ -9,7 +9,7 @@ from contextvars import copy_context
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from .._admission.ticket import GRANTED, NOT_BEGUN, RUNNING, SUCCEEDED
+from .._admission.records import GRANTED, NOT_BEGUN, RUNNING, SUCCEEDED
 from .._base.loops import Waker, overdue, protected
 from .._values.retry import Retry
 from .attempt import finish_raised

@@ -125,6 +125,7 @@ class Statistics:
         rate_limited: Whether a rate is holding a waiting job back.
         saturated: Whether jobs are waiting and either every slot is taken or a rate is spent.
         rejected: Jobs that were turned away, with `Rejected` or by ``wait=False``.
+        breaker_open: Whether only probes go, after failures in a row. One key's do not show.
     """
 
     active: int
@@ -136,6 +137,7 @@ class Statistics:
     rate_limited: bool
     saturated: bool
     rejected: int = field(default=0, kw_only=True)
+    breaker_open: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,16 +149,16 @@ class QueueStatistics(Statistics):
 
 
 def _unpickle(self: Any, values: list[Any]) -> None:
-    """These are pickled as lists of values, and those of 0.1.0 lack the fields added since."""
+    """These are pickled as lists of values, and older ones lack the fields added since."""
     names = [each.name for each in fields(self)]
     added = {name: value for name, value in _ADDED.items() if name in names}
-    if len(values) < len(names):
-        names = [name for name in names if name not in added]
-    for name, value in (added | dict(zip(names, values, strict=True))).items():
+    missing = [*added][len(added) - (len(names) - len(values)) :]
+    stored = zip([name for name in names if name not in missing], values, strict=True)
+    for name, value in (added | dict(stored)).items():
         object.__setattr__(self, name, value)
 
 
-_ADDED = {"key": None, "limit": None, "rejected": 0}
+_ADDED = {"key": None, "limit": None, "rejected": 0, "breaker_open": False}  # oldest first
 for _kind in (Event, Statistics, QueueStatistics):
     _kind.__setstate__ = _unpickle  # type: ignore[union-attr]
 

@@ -10,20 +10,23 @@ from .._base.checks import Seconds
 from .retry import On, check_on
 
 FAILURES, GIVE_UP = 10, 300
+FIRST_LIMIT = 4  # few servers mind this many, and it is only six doublings from 256
 
 
 @dataclass(frozen=True, init=False)
 class Breaker:
     """Stop calling a server that is down, and keep the jobs until it is back.
 
-    It opens for the job's key if it has one, else for the limiter. Jobs then wait, and one at a
-    time goes as a probe. A success closes it. An attempt that fails meanwhile is not used up.
+    A failure that it counts uses up an attempt only once a later call is served. After enough in a
+    row it opens, for the job's key or for the limiter. Jobs then wait, and one at a time goes as a
+    probe, until one is served.
 
     Args:
-        on: What shows that the server is down, as for `Retry`. A ``TimeoutError`` always does.
+        on: What shows that the server is down, as for `Retry`. `RetryAfter` and
+            ``TimeoutError`` always do.
         failures: How many of those, with no success between them, open it.
-        give_up: After it has been open for this many seconds, jobs fail at once with `Rejected`,
-            while probes go on. 0 suits a server, whose callers should not wait.
+        give_up: The most seconds to wait. Each waiting job is worth ``give_up / failures`` of
+            them. 0 suits a server, whose callers should not wait.
     """
 
     on: On
@@ -62,6 +65,10 @@ class Adaptive:
         if low > high:
             raise ValueError(f"min must be no more than max, got min={low} and max={high}")
         vars(self).update(min=low, max=high, on=check_on(on))
+
+
+def first_limit(adaptive: Adaptive) -> int:
+    return min(max(adaptive.min, FIRST_LIMIT), adaptive.max)
 
 
 def check_breaker(value: object) -> Breaker | None:

@@ -26,8 +26,8 @@ class Retry:
     """Run a failed job again. It gives up its slot meanwhile and passes the limits anew.
 
     Args:
-        attempts: The most attempts, the first included. One is not used up by a ``RetryAfter``
-            while other jobs get through, or by an outage that a ``Breaker`` has noticed.
+        attempts: The most attempts, the first included. A ``RetryAfter`` uses up none. Nor does a
+            failure that a ``Breaker`` or ``Adaptive`` counts, until a later call is served.
         on: What to retry: an exception type, a tuple of them or a predicate.
             ``RetryAfter`` is always retried; ``JobCancelled``, ``Aborted`` and
             ``Deadlock`` never are. An ``ExceptionGroup``, as from a job's own task
@@ -36,6 +36,8 @@ class Retry:
             ``(attempt, error) -> seconds``, whose answer is used as it is.
         max_backoff: Where the doubling stops, in seconds.
         jitter: Wait a random 50% to 100% of each doubled delay.
+        deadline: Seconds from the job's first start after which no attempt starts, pauses and
+            outages included. It then fails with its latest error. For one attempt, see ``timeout``.
     """
 
     attempts: int
@@ -43,6 +45,7 @@ class Retry:
     backoff: float | Backoff
     max_backoff: float
     jitter: bool
+    deadline: float | None = None
 
     def __init__(
         self,
@@ -52,6 +55,7 @@ class Retry:
         backoff: Seconds | Backoff = 0.1,
         max_backoff: Seconds = 30,
         jitter: bool = True,
+        deadline: Seconds | None = None,
     ) -> None:
         if callable(backoff):
             checks.callback("backoff", backoff)
@@ -63,6 +67,9 @@ class Retry:
             backoff=backoff,
             max_backoff=checks.seconds("max_backoff", max_backoff, zero=True, endless=True),
             jitter=checks.flag("jitter", jitter),
+            deadline=None
+            if deadline is None
+            else checks.seconds("deadline", deadline, endless=True),
         )
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
-from .._admission.keys import KeyState
+from .._admission.records import KeyState
 from .._base import checks
 from .._values.by_key import KeyRules
 from .._values.pushback import Adaptive

@@ -183,6 +183,7 @@ class RedisLimiter(BaseLimiter):
     async def resume(self, *, key: Hashable = None) -> None:
         """End the limiter's pause, or that of ``key``, even if a `RetryAfter` began it."""
         await self._request("resume", wire.key(key))
+        self._scheduler.controls.resume(key)  # a breaker is this process's own
 
     async def refill(self, amount: float, *, unit: str | None = None) -> None:
         """Top up its `Bucket`, to its capacity at most. ``unit`` picks among several."""

@@ -12,14 +12,13 @@ from functools import partial
 from itertools import count
 from typing import Any, Literal
 
-from .._admission.keys import KeyState
 from .._admission.limits import ASKED, GRANT, KEY_BUSY, Answer, Limits
 from .._admission.meters import Charge
-from .._admission.scheduler import Scheduler
-from .._admission.ticket import ASKING, RUNNING, Ticket
+from .._admission.records import ASKING, RUNNING, KeyState, Ticket
 from .._base.errors import RunpoolError
 from .._base.line import Line
 from .._base.loops import Loop
+from .._run.job import new_scheduler
 from .._values.by_key import KeyRules
 from .._values.pushback import Breaker
 from . import _wire as wire
@@ -69,7 +68,7 @@ class RedisLimits(Limits):
         self._early: Line[int] = Line()  # the tokens of grants made in advance, soonest first
         self._corrected: dict[Ticket, Mapping[str, float]] = {}  # what they now cost
         self._pauses: dict[str, float] = {}  # by key: the ends of those asked for in an outage
-        self.scheduler = Scheduler(self, breaker)
+        self.scheduler = new_scheduler(self, breaker)
         self.scheduler.bind()
 
     @property

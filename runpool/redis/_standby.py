@@ -16,8 +16,8 @@ import anyio.abc
 
 from .._admission.alarm import Timers
 from .._admission.limits import GRANT
+from .._admission.records import RUNNING, Ticket
 from .._admission.scheduler import Scheduler
-from .._admission.ticket import RUNNING, Ticket
 from .._api.limiter import Limiter
 from .._base.line import Entry
 from .._base.loops import protected

@@ -17,7 +17,7 @@ from typing import Any, Final, Literal
 from urllib.parse import quote, unquote
 from uuid import UUID
 
-from .._admission.ticket import GRANTED, RUNNING, Ticket
+from .._admission.records import GRANTED, RUNNING, Ticket
 from .._run.callers import Call
 from .._values.rates import Bucket, Rate, RateList
 

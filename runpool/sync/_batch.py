@@ -16,14 +16,13 @@ from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from .._admission.ticket import Ticket
 from .._api.limiter import scheduler_of
 from .._api.maps import make_batch
 from .._base import checks
 from .._base.raising import reraise
 from .._offload.threads import in_thread
 from .._run.inputs import MOST_IN_ONE_GO, is_inert
-from .._run.job import refuse_wrapped, running
+from .._run.job import JobRecord, is_bare_wrapper, refuse_wrapped, running
 from .._run.results import ResultBuffer, Results
 from .._run.stream import Stream
 from .._values.events import Settled
@@ -38,19 +37,23 @@ class BlockingBatch:
     def __init__(self, given: dict[str, Any], results: Results, *, fail_fast: bool) -> None:
         """`given` is the `locals()` of one of the blocking maps or streams."""
         fn, items, limiter = given["fn"], given["items"], given["limiter"]
-        self._shares_loop = isinstance(limiter, BaseLimiter)
-        refuse_wrapped(fn, limiter if self._shares_loop else scheduler_of(limiter))
+        is_blocking = isinstance(limiter, BaseLimiter)
+        refuse_wrapped(fn, limiter if is_blocking else scheduler_of(limiter))
+        # A map reads on past the calls that its wrapper's limiter holds, if they share a loop.
+        is_wrapper = is_bare_wrapper(fn) and not checks.is_async(fn) and limiter is None
+        self._shares_loop = is_blocking or is_wrapper
         self._on_settled = on_settled = given["on_settled"]
         if on_settled is not None:
             checks.callback("on_settled", on_settled)
-        self._outer_jobs: tuple[Ticket, ...] = ()  # those that wait for all of ours
+        self._outer_jobs: tuple[JobRecord, ...] = ()  # those that wait for all of ours
         changed = {
             "fn": fn if not callable(fn) or checks.is_async(fn) else self._threaded(fn),
-            "limiter": limiter._inner if self._shares_loop else limiter,
+            "limiter": limiter._inner if is_blocking else limiter,
             "on_settled": None if on_settled is None else self._job_settled,
             "cancel_scope": None,
         }
         self.batch = batch = make_batch(given | changed, results, fail_fast=fail_fast)
+        batch.pool.submitter.maps_a_wrapper |= is_wrapper
         self._items = items
         self._input: Iterator[Any] | None = None  # while this thread has it to read
         self._bell = Bell()

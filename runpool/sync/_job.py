@@ -19,11 +19,11 @@ from typing import Any
 import anyio.from_thread
 import outcome
 
-from .._admission.ticket import ENDED, RUNNING, Ticket
+from .._admission.records import ENDED, RUNNING
 from .._base.errors import WrongResult
 from .._base.raising import reraise
 from .._run.callers import Call, Callers
-from .._run.job import Exchange, running
+from .._run.job import Exchange, JobRecord, running
 from .._values.options import JobOptions
 from ._loop import Errand, LoopThread
 from ._waits import awaited_by, here
@@ -32,7 +32,7 @@ from ._waits import awaited_by, here
 class ThreadJob:
     record: Call | None = None  # once it has been submitted
     _errand: Errand[BaseException | None] | None = None  # while the thread waits for one
-    _threads_jobs: list[Ticket] | None = None  # if it is one of those
+    _threads_jobs: list[JobRecord] | None = None  # if it is one of those
 
     def __init__(
         self, loop: LoopThread, callers: Callers, options: JobOptions, may_wait: bool = True
@@ -41,11 +41,11 @@ class ThreadJob:
 
     # On the loop
 
-    async def _first_attempt(self, outer: Sequence[Ticket]) -> None:
+    async def _first_attempt(self, outer: Sequence[JobRecord]) -> None:
         self.record = self.callers.submit(self._options, self._may_wait)
         await self._begin(self.record, outer)
 
-    async def _next_attempt(self, outer: Sequence[Ticket], *ending: Any) -> BaseException | None:
+    async def _next_attempt(self, outer: Sequence[JobRecord], *ending: Any) -> BaseException | None:
         """End an attempt and begin another, or else return the job's last error."""
         self._ended(*ending)
         assert self.record is not None
@@ -54,7 +54,7 @@ class ThreadJob:
         await self._begin(self.record, outer)
         return None
 
-    async def _begin(self, job: Call, outer: Sequence[Ticket]) -> None:
+    async def _begin(self, job: Call, outer: Sequence[JobRecord]) -> None:
         with awaited_by(outer) if outer else nullcontext():
             await self.callers.begin(job, holder=self, yields=False)
 

@@ -11,15 +11,15 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from .._admission.ticket import Ticket
 from .._base import waits
 from .._base.errors import Deadlock
 from .._base.loops import Loop, Task, current_loop
+from .._run.job import JobRecord
 
 
 class _Here(threading.local):
     def __init__(self) -> None:
-        self.jobs: list[Ticket] = []  # those that cannot end while this thread is blocked
+        self.jobs: list[JobRecord] = []  # those that cannot end while this thread is blocked
 
 
 here = _Here()
@@ -44,7 +44,7 @@ class _Errands:
 
 
 @contextmanager
-def awaited_by(jobs: Sequence[Ticket]) -> Iterator[None]:
+def awaited_by(jobs: Sequence[JobRecord]) -> Iterator[None]:
     """Record that `jobs` wait for the current task, for the length of a block."""
     loop = current_loop()
     task = loop.task()

@@ -3,6 +3,7 @@
 import ast
 import pickle
 import re
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -12,8 +13,8 @@ import pytest
 import runpool
 import runpool.redis
 from runpool._admission.limits import Limits
+from runpool._admission.records import Counted
 from runpool._admission.scheduler import Scheduler
-from runpool._admission.ticket import Counts
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "runpool"
@@ -30,7 +31,8 @@ def floors():
     return {name: n for n, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
 
 
-def floors_imported(file, tree):
+def imported(file, tree):
+    """Wherever the import stands, under `TYPE_CHECKING` too."""
     package = ".".join(["runpool", *file.split("/")[:-1]])
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
@@ -38,7 +40,21 @@ def floors_imported(file, tree):
             names = [f"{module}.{each.name}" for each in node.names]
         else:
             names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("runpool."))
+        yield from (name.split(".")[1:] for name in names if name.startswith("runpool."))
+
+
+def floors_imported(file, tree):
+    return [parts[0] for parts in imported(file, tree)]
+
+
+@pytest.mark.parametrize("floor", ["_admission", "_pushback"])
+def test_imports_form_no_circle(floor):
+    files = {file: tree for file, tree in SOURCES.items() if file.startswith(f"{floor}/")}
+    needs = {
+        file: {f"{floor}/{parts[1]}.py" for parts in imported(file, tree) if parts[0] == floor}
+        for file, tree in files.items()
+    }
+    assert any(needs.values()) and set(TopologicalSorter(needs).static_order()) == set(files)
 
 
 def test_no_import_points_up():
@@ -64,33 +80,31 @@ def assigned(tree):
             yield node.attr
 
 
+SCHEDULER = ("_admission/scheduler.py", "_admission/moves.py")
 OWNERS = {
-    "_admission/scheduler.py": {
-        *(set(Counts.__slots__) - {"audience", "feedback"}),
+    SCHEDULER: {
+        *(set(Counted.__slots__) - {"audience", "rate_limited_keys"}),
         *["state", "attempt", "started", "since", "seq", "task", "key_state", "index", "rank"],
-        "kept",
+        *["kept", "kept_place", "succeeded"],
     },
-    "_admission/controls.py": {
-        *["cap", "ceiling", "first_cap", "follows_limiter", "paused", "halted", "pause_timer"],
+    ("_admission/controls.py",): {
+        *["cap", "ceiling", "follows_limiter", "paused", "halted", "pause_timer"],
+        *["adaptive", "opens_at", "open_timer"],
     },
-    "_admission/order.py": {
-        "entry",
-        "lane",
-        "turn",
-        "next_lanes",
-        "closed_from",
-        "rate_limited_keys",
+    ("_admission/order.py",): {
+        *["entry", "lane", "turn", "next_lanes", "closed_from", "rate_limited_keys"],
     },
-    "_admission/limits.py": {"paused_until", "meters"},
-    "_admission/learning.py": {"feedback", "was_open", "limit"},
+    ("_admission/limits.py",): {"paused_until", "meters"},
+    ("_pushback/pushback.py",): {"notes", "served", "call_number", "keep_until", "limit"},
+    ("_pushback/holds.py",): {"is_broken"},
 }
 
 
-@pytest.mark.parametrize("owner", OWNERS)
+@pytest.mark.parametrize("owner", OWNERS, ids=lambda files: files[0])
 def test_each_piece_of_admissions_state_has_one_writer(owner):
     for field in OWNERS[owner]:
         writers = {file for file, tree in SOURCES.items() if field in assigned(tree)}
-        assert writers == {owner}, field
+        assert writers and writers <= set(owner), field
 
 
 def test_tickets_do_not_change_their_own_state():
@@ -99,14 +113,14 @@ def test_tickets_do_not_change_their_own_state():
             if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
                 stores = [node for node in ast.walk(function) if isinstance(node, ast.Attribute)]
                 writes = any(n.attr == "state" and isinstance(n.ctx, ast.Store) for n in stores)
-                allowed = file.endswith("scheduler.py") or function.name == "__init__"
+                allowed = file in SCHEDULER or function.name == "__init__"
                 assert allowed or not writes, f"{file}: {function.name}"
 
 
 def test_nobody_reaches_into_the_scheduler():
-    private = [*vars(Scheduler), *vars(runpool.Limiter()._scheduler)]
+    private = [*dir(Scheduler), *vars(runpool.Limiter()._scheduler)]
     private = {name for name in private if re.fullmatch(r"_[a-z]\w*", name)}
-    assert {"_commit", "_notices"} <= private
+    assert {"_commit", "_grant"} <= private
     for file, tree in SOURCES.items():
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and node.attr in private:
@@ -118,7 +132,7 @@ def our_classes():
     while pending:
         for kind in type.__subclasses__(pending.pop()):
             pending.append(kind)
-            if str(kind.__module__).startswith("runpool.") and not issubclass(kind, BaseException):
+            if str(kind.__module__).startswith("runpool") and not issubclass(kind, BaseException):
                 yield kind
 
 
@@ -127,15 +141,37 @@ def test_redis_plugs_in_and_overrides_nothing_private():
     plugged = [kind for kind in our_classes() if kind.__module__.startswith("runpool.redis")]
     assert any(issubclass(kind, Limits) for kind in plugged)
     for kind in plugged:
-        bases = [base for base in kind.__mro__[1:] if base.__module__.startswith("runpool.")]
+        bases = [base for base in kind.__mro__[1:] if base.__module__.startswith("runpool")]
         inherited = {name for base in bases for name, v in vars(base).items() if callable(v)}
         assert not [name for name in vars(kind) if name in inherited and re.match("_[a-z]", name)]
 
 
 def test_inheritance_is_shallow():
     for kind in our_classes():
-        line = [base for base in kind.__mro__ if base.__module__.startswith("runpool.")]
+        line = [base for base in kind.__mro__ if base.__module__.startswith("runpool")]
         assert len([base for base in line if base is not runpool.Job]) <= 3, kind
+
+
+def test_public_classes_are_pickled_under_the_packages_name():
+    kinds = [each for each in map(vars(runpool).get, runpool.__all__) if isinstance(each, type)]
+    assert {each.__module__ for each in kinds} == {"runpool"}
+
+
+def test_what_was_pickled_with_0_2_0_opens():
+    stored = (ROOT / "tests" / "support" / "stored" / "values-0.2.0.pickle").read_bytes()
+    retry, breaker, counts, queue_counts, event, rejected = pickle.loads(stored)
+    assert (retry, retry.deadline, breaker) == (runpool.Retry(4), None, runpool.Breaker(OSError))
+    assert (counts.rejected, counts.breaker_open, event.limit, rejected.reason) == (
+        9,
+        False,
+        3,
+        "full",
+    )
+    assert (queue_counts.rejected, queue_counts.mean_run, queue_counts.breaker_open) == (
+        9,
+        0.25,
+        False,
+    )
 
 
 def test_what_was_pickled_with_the_first_release_opens():

@@ -84,12 +84,14 @@ class Kit:
         assert items is None or [item for item, _ in self.starts] == list(items)
 
 
-@pytest.fixture(
-    params=[(kind, b) for kind in ("local", "redis") for b in BACKENDS[:2]], ids="-".join
-)
-def play(request):
-    kind, backend = request.param
-    url = request.getfixturevalue("redis").url if kind == "redis" else None
+@pytest.fixture(params=BACKENDS[:2])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["local", "redis"])
+def play(request, backend):
+    url = request.getfixturevalue("redis").url if request.param == "redis" else None
     return lambda scenario, **given: run(
         backend, lambda: scenario(Kit(url), **given), jumping=url is None
     )
@@ -540,7 +542,7 @@ async def test_a_breaker_opens_probes_one_at_a_time_and_closes(kit, key):
         assert events == [("breaker_opened", key)]
         assert await is_free(limit, key="other") == (key is not None)
         await for_each(job, range(5), limiter=limit, key=key, retry=Retry(2))
-    assert (started[:2], at_once[:2], sorted(started)) == ([0, 4], [1, 1], [0, 0, 1, 2, 3, 4])
+    assert at_once[:2] == [1, 1] and sorted(started[1:]) == [0, 1, 2, 3, 4]
     assert events == [("breaker_opened", key), ("breaker_closed", key)]
 
 

@@ -454,15 +454,17 @@ async def test_workers_are_reused_where_no_job_can_tell(clock, face, wait):
     assert len(set(await face(job))) <= 2
 
 
-async def test_a_retry_does_not_inherit_the_task_of_the_attempt_before(clock):
-    names = []
+async def test_a_retry_does_not_inherit_what_the_attempt_before_kept_by_task(clock):
+    found, sessions = [], weakref.WeakKeyDictionary()
 
     async def job(_):
-        names.append(anyio.get_current_task().name.upper())
+        task = trio.lowlevel.current_task() if on_trio() else asyncio.current_task()
+        found.append(sessions.get(task))
+        sessions[task] = "broken"
         raise OSError
 
     await map_settled(job, [0], retry=Retry(3))
-    assert len(set(names)) == 3
+    assert found == [None] * 3
 
 
 @FACES

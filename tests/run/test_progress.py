@@ -11,7 +11,7 @@ import pytest
 from helpers import Counted, Probe, boom, echo
 from tqdm import tqdm
 
-from runpool import Retry, for_each, map_concurrent, map_settled, stream_concurrent
+from runpool import Checkpoint, Retry, for_each, map_concurrent, map_settled, stream_concurrent
 
 
 class Terminal(io.StringIO):
@@ -167,10 +167,11 @@ def test_a_django_queryset(tmp_path):
 
 @pytest.mark.parametrize("total", [None, 50])
 async def test_a_bar_of_the_callers_is_advanced_and_left_open(clock, total, tmp_path):
+    kept = Checkpoint(tmp_path / "db", version=1)
     with tqdm(total=total, initial=2, file=(shown := io.StringIO())) as bar:
-        await for_each(Probe(), range(3), progress=bar, checkpoint=tmp_path / "db")
+        await for_each(Probe(), range(3), progress=bar, checkpoint=kept)
         assert (bar.n, bar.total, bar.disable) == (5, total or 3, False)
-        await map_settled(Probe(fail=[4]), range(5), progress=bar, checkpoint=tmp_path / "db")
+        await map_settled(Probe(fail=[4]), range(5), progress=bar, checkpoint=kept)
         assert (bar.n, bar.initial) == (10, 2 + 3)
     assert "resumed=3, failed=1" in shown.getvalue()
     await for_each(Probe(), range(3), progress=tqdm(disable=True))

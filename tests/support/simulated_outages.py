@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import anyio
 import loops
-from outcome import Error
 
 import runpool
 from runpool import Adaptive, Breaker, Limiter, Retry
 
-GIVE_UP = 300
-FEW = 4  # with three attempts each, one of so many jobs can end before the tenth failure
+GIVE_UP, SHARE, ATTEMPTS = 300, 30, 3
+WAYS = ["map", "key", "wrapper", "many keys", "small buffer", "queue", "no retry", "inside"]
 
 
 class Call(NamedTuple):
@@ -23,11 +22,12 @@ class Call(NamedTuple):
 
 class Ending(NamedTuple):
     calls: list[Call]  # in the order sent
-    lost: dict[int, tuple[float, Exception]]  # the good items that failed, with when and how
+    errors: dict[int, tuple[float, Exception]]  # the items that failed, with when and how
+    lost: set[int]  # the good ones among them
     seconds: float
 
 
-def drawn(seed):
+def drawn(seed, ways=WAYS):
     rng = random.Random(seed)
     items, reply = rng.choice([30, 200, 800]), 0.02 * 200 ** rng.random()
     most, first = rng.choice([2, 8, 32, 100]), rng.randrange(items // 2)
@@ -41,7 +41,7 @@ def drawn(seed):
         "bad": {*rng.choice([[], scattered, range(first, first + rng.randrange(1, items // 3))])},
         "outage": (down_from, down_from + rng.choice([0, 3, 30, 120, 240])),
         "adaptive": rng.random() < 0.5,
-        "way": rng.choice(["map", "key", "wrapper"]),
+        "way": rng.choice(ways),
         "backend": rng.choice(["asyncio", "trio"]),
     }
 
@@ -58,35 +58,54 @@ def play(seed, items, reply, failing, most, bad, outage, adaptive, way, backend)
         if not served:
             raise ConnectionError
 
-    def settled(each):
-        if isinstance(each.outcome, Error) and each.item not in bad:
-            lost[each.item] = loops.now(), each.error
+    def settled(item, error):
+        if error is not None:
+            errors[item] = loops.now(), error
 
     async def main():
-        search, retry = Adaptive(max=most, on=ConnectionError), Retry(3, jitter=False)
+        search = Adaptive(max=most, on=ConnectionError)
+        retry = None if way == "no retry" else Retry(ATTEMPTS, jitter=False)
         if not adaptive:
             limit = Limiter(most, breaker=Breaker(ConnectionError))
         else:
             limit = Limiter(200, per_key=search) if way == "key" else Limiter(search)
-        if way == "wrapper":
-            await runpool.map_settled(limit(job, retry=retry), range(items), on_settled=settled)
+        key = {"key": "host", "many keys": lambda item: item // 2}.get(way)
+        fn, options = job, {"limiter": limit, "retry": retry, "key": key}
+        if way in ("wrapper", "inside"):
+            wrapper, options = limit(job, retry=retry), {}
+            fn = wrapper if way == "wrapper" else lambda item: wrapper(item)
+        told = {"on_settled": lambda each: settled(each.item, each.error)}
+        if way == "queue":
+            options = {"limiter": limit, "retry": retry}
+            async with runpool.Queue(on_error=lambda j, e: settled(j.id, e), **options) as queue:
+                for item in range(items):
+                    queue.add(job, item, id=item)
+        elif way == "small buffer":
+            async with runpool.stream_settled(fn, range(items), buffer=5, **options, **told) as s:
+                assert len([each async for each in s]) == items
         else:
-            options = {"limiter": limit, "retry": retry, "key": "host" if way == "key" else None}
-            await runpool.map_settled(job, range(items), on_settled=settled, **options)
+            await runpool.map_settled(fn, range(items), **options, **told)
         return loops.now()
 
-    rng, calls, lost = random.Random(seed), [], {}
-    return Ending(calls, lost, loops.run(backend, main))
+    rng, calls, errors = random.Random(seed), [], {}
+    seconds = loops.run(backend, main)
+    return Ending(calls, errors, errors.keys() - bad, seconds)
 
 
-def cause_of_loss(ending, item):
-    """One of the two that the breaker's settings allow, or else "unexplained"."""
-    when, error = ending.lost[item]
+def cause_of_loss(ending, item, way):
+    """Which part of the outage rule allows this good item to fail, or else "unexplained"."""
+    when = ending.errors[item][0]
     calls = [each for each in ending.calls if each.began <= when]
-    if isinstance(error, runpool.Rejected):
-        silent = not any(each.served and when - GIVE_UP < each.ended < when for each in calls)
-        return "gave up" if silent else "unexplained"
-    last_served = max((n for n, each in enumerate(calls) if each.served), default=-1)
-    doubted = {each.item for each in calls[: last_served + 1] if not each.served}
-    left = {each.item for each in ending.calls[last_served + 1 :]} - doubted
-    return "too few" if item in left and len(left) <= FEW else "unexplained"
+    own = [each for each in calls if each.item == item]
+    if own and way == "no retry":
+        return "no retry" if len(own) == 1 else "unexplained"
+    peers = [each for each in calls if way != "many keys" or each.item // 2 == item // 2] or calls
+    served = [each for each in peers if each.served and each.ended <= when]
+    # Point 3: nothing was served for a share for each job that then failed, and this was one.
+    last_served = max((each.began for each in served), default=-1)
+    silent_for = when - next(each.began for each in peers if each.began > last_served)
+    ended = [n for n, (at, _) in ending.errors.items() if at == when]
+    shares = len([n for n in ended if way != "many keys" or n // 2 == item // 2])
+    is_unknown = way == "many keys" and not served
+    wait = SHARE if is_unknown else min(GIVE_UP, SHARE * shares)
+    return "the wait ran out" if silent_for >= wait else "unexplained"

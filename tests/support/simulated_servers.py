@@ -36,8 +36,9 @@ class Server:
         self.shape = shape or lognormal(rng.uniform(0.05, 0.5))
         self.ends = []  # of the work it has accepted, which goes on even if the client has left
 
-    def answer(self, now):
+    def answer(self, now, tokens=1):
         """How long the call takes, and its `Refusal` if it gets one."""
+        self.cost = tokens  # which only a bucket goes by
         if self.is_down(now) or self.rng.random() < self.errors:
             verdict = Refusal()
         else:
@@ -112,9 +113,9 @@ class TokenBucket(Quota):
     def admit(self, now, work):
         self.tokens = min(self.burst, self.tokens + (now - self.filled_at) * self.size(now))
         self.filled_at = now
-        if self.tokens < 1:
-            return self.refuse((1 - self.tokens) / self.size(now))
-        self.tokens -= 1
+        if self.tokens < self.cost:
+            return self.refuse((self.cost - self.tokens) / self.size(now))
+        self.tokens -= self.cost
         return work
 
 
@@ -251,3 +252,15 @@ def draw_from(name, seed):
 
 def scenario(name, seed):
     return SCENARIOS[name](draw_from(name, seed))
+
+
+def documents(rng):
+    """The run times of 100 documents of 50 chunks. A document's chunks take about as long."""
+    sizes = [lognormal(about(rng, 0.7, 1.4))(rng) for _ in range(100)]
+    return [size * lognormal(0.15)(rng) for size in sizes for _ in range(50)]
+
+
+def short_then_long(rng):
+    """The run times of 500 short prompts, and then of 500 essays."""
+    noise, essay = lognormal(rng.uniform(0.1, 1)), about(rng, 8, 2)
+    return [seconds * noise(rng) for seconds in [0.5] * 500 + [essay] * 500]

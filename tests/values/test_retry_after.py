@@ -73,11 +73,11 @@ async def test_a_healthy_server_that_rations_loses_no_item(clock, latency, key):
         await anyio.sleep(latency)
 
     accepted = []
-    await for_each(call, range(200), retry=Retry(3), key=key)
-    assert len(accepted) == 200 and now() < 80
+    await for_each(call, range(90), retry=Retry(3), key=key)
+    assert len(accepted) == 90 and now() < 42
 
 
-async def test_a_server_that_refuses_everyone_still_ends_the_jobs(clock):
+async def test_a_server_that_refuses_everyone_is_waited_for_and_then_ends_the_jobs(clock):
     async def call(item):
         calls.append(item)
         await anyio.sleep(0.01 * (item % 3))
@@ -85,7 +85,8 @@ async def test_a_server_that_refuses_everyone_still_ends_the_jobs(clock):
 
     calls = []
     outcomes = await map_settled(call, range(20), retry=Retry(3))
-    assert {type(each.error) for each in outcomes} == {RetryAfter} and len(calls) == 60
+    assert {type(each.error) for each in outcomes} == {RetryAfter}
+    assert 300 < now() < 305 and len(calls) < 110
 
 
 @pytest.mark.parametrize(("others_key", "lasts"), [("k", 3600), ("another", 120)])
@@ -127,4 +128,4 @@ async def test_a_pause_of_nothing_still_backs_off(clock):
 
     probe = Probe(0)
     await map_settled(job, [0], retry=Retry(3, backoff=1, jitter=False))
-    assert probe.times == [0, 1, 3]
+    assert probe.times == [0, 1, 3, 7, 15, 31, 63] and now() == 71

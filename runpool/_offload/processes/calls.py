@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import anyio
 
-from ..._admission.ticket import RUNNING
+from ..._admission.records import RUNNING
 from ..._base import checks
 from ..._base.errors import RunpoolError
 from ..._base.loops import current_loop, protected

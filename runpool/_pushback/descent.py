@@ -20,8 +20,6 @@ class Descent:
     whatever the load.
     """
 
-    __slots__ = ("_best", "_cuts", "_in_run", "_runs", "_top", "refused", "served")
-
     def __init__(self) -> None:
         self.served = self.refused = self._runs = self._cuts = 0
         # The most that it has served from one cut to the next, as a window, but for the `_top`

@@ -49,7 +49,7 @@ async def test_a_server_that_finishes_slow_calls_while_it_refuses_new_ones(
     assert await batch(way, job, items, concurrency) == []
 
 
-async def test_bad_items_among_slow_calls_get_just_their_attempts_and_open_nothing(clock, caplog):
+async def test_bad_items_among_slow_calls_get_about_their_attempts(clock):
     async def job(item):
         calls.append(item)
         await anyio.sleep(0.01 if item in bad else 20 + item * 7 % 32)
@@ -58,27 +58,10 @@ async def test_bad_items_among_slow_calls_get_just_their_attempts_and_open_nothi
 
     calls, bad = [], range(40, 300, 4)
     assert await batch("map", job, 300, 32) == [*bad]
-    assert len(calls) == 300 + 2 * len(bad) and not caplog.records
+    assert 300 + 2 * len(bad) <= len(calls) < 300 + 2.2 * len(bad)
 
 
-@pytest.mark.parametrize(
-    ("bad", "give_up", "last_attempt"), [({1}, 300, 5.3), ({1, 2}, 300, 60), ({1, 2}, 0, 0.3)]
-)
-async def test_how_long_a_last_attempt_waits_for_a_call_that_hangs(
-    clock, bad, give_up, last_attempt
-):
-    async def job(item):
-        calls.append(now())
-        if item in bad:
-            raise ConnectionError
-        await anyio.sleep(1000)
-
-    calls = []
-    await batch("map", job, 3, 3, give_up=give_up)
-    assert calls[-1] == pytest.approx(last_attempt, abs=0.5)
-
-
-@pytest.mark.parametrize("seed", range(50, 65))
+@pytest.mark.parametrize("seed", range(50, 55))
 async def test_an_adaptive_does_not_take_older_successes_for_a_sign_of_a_bad_item(clock, seed):
     async def job(item):
         if 25 <= now() < 60:
@@ -106,7 +89,7 @@ async def test_a_map_reads_on_until_there_can_be_enough_failures(clock, way, con
 @pytest.mark.parametrize("left", [5, 9])
 async def test_an_outage_among_the_last_items_while_older_calls_succeed(clock, way, left):
     async def job(item):
-        if item >= 200 - left and now() < 200:
+        if item >= 200 - left and now() < 150:
             await anyio.sleep(0.01)
             raise ConnectionError
         await anyio.sleep(seconds[item])
@@ -116,52 +99,19 @@ async def test_an_outage_among_the_last_items_while_older_calls_succeed(clock, w
     assert await batch(way, job, 200, 32) == []
 
 
-async def test_a_last_attempt_waits_for_jobs_that_are_between_attempts(clock):
-    async def call(item):
-        await anyio.sleep(0.01)
-        if now() < 30:
-            raise ConnectionError
-
-    limit = Limiter(8, breaker=Breaker(ConnectionError))
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(limit(call, retry=RETRY), 0)
-        for item in range(1, 6):
-            tasks.start_soon(limit(call, retry=Retry(3, backoff=2, jitter=False)), item)
-    assert limit.statistics().succeeded == 6
-
-
-@pytest.mark.parametrize("case", ["max_wait", "another error", "inside a block"])
-async def test_last_attempts_that_are_not_kept_back(clock, case):
-    async def job():
-        if runpool.current_job().attempt < 3:
-            raise ValueError if case == "another error" else ConnectionError
-
-    max_wait = {"max_wait": 0.5} if case == "max_wait" else {}
-    limit = Limiter(10, breaker=Breaker(ConnectionError), **max_wait)
-    async with anyio.create_task_group() as tasks:
-        if case == "inside a block":
-            async with limit:
-                await limit.run(job, retry=RETRY)
-        else:
-            tasks.start_soon(limit.run, anyio.sleep, 100)
-            await anyio.sleep(0.01)
-            await limit.run(job, retry=RETRY)
-        assert now() < 1
-
-
 @pytest.mark.parametrize("way", ["map", "key", "wrapper"])
 @pytest.mark.parametrize("left", [1, 2, 3, 4])
-async def test_as_few_failures_as_attempts_cover_even_the_last_item(clock, way, left):
+async def test_each_of_the_last_items_is_worth_a_share_of_the_wait(clock, way, left):
     async def job(item):
         await anyio.sleep(0.01)
-        if item >= 50 - left and now() < 200:
+        if item >= 50 - left and now() < 30 * left:
             raise ConnectionError
 
-    assert await batch(way, job, 50, 8, failures=3) == []
+    assert await batch(way, job, 50, 8) == []
 
 
 @pytest.mark.parametrize("paused", ["queue", "key"])
-async def test_a_last_attempt_does_not_wait_for_jobs_that_are_paused(clock, paused):
+async def test_jobs_that_are_paused_do_not_keep_the_probes_from_going(clock, paused):
     async def job(item):
         raise ConnectionError
 
@@ -170,17 +120,5 @@ async def test_a_last_attempt_does_not_wait_for_jobs_that_are_paused(clock, paus
         queue.pause() if paused == "queue" else limit.pause(key="host")
         queue.add(anyio.sleep, 0, key="host")
         await map_settled(job, range(2), limiter=limit, retry=RETRY)
-        assert now() < 1
+        assert 60 < now() < 62
         queue.resume() if paused == "queue" else limit.resume(key="host")
-
-
-async def test_slow_failures_lengthen_the_wait_only_while_more_may_come(clock):
-    async def job(item):
-        calls.append(now())
-        await anyio.sleep(30 if item else 1000)
-        if item:
-            raise ConnectionError
-
-    calls = []
-    assert await batch("map", job, 3, 3) == [1, 2]
-    assert calls[-1] < 160

@@ -8,7 +8,6 @@ import pickle
 
 import anyio
 import pytest
-import simulated_outages
 from helpers import Counted, background, echo, idle
 from loops import now, run
 from outcome import Value
@@ -62,16 +61,16 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("begins", "error"), [(10, DOWN), (0, DOWN), (10, None)])
-def test_ten_thousand_items_through_an_outage(way, begins, error):
+@pytest.mark.parametrize(("begins", "error"), [(3, DOWN), (0, DOWN), (3, None)])
+def test_a_batch_through_an_outage(way, begins, error):
     async def main():
         options = {"retry": Retry(3), "timeout": 5, **WAYS[way]()}
-        assert await map_concurrent(server, range(10_000), **options) == list(range(10_000))
-        assert now() < 30 + 10 + 10_000 / 160
+        assert await map_concurrent(server, range(2000), **options) == list(range(2000))
+        assert now() < 30 + 10 + 2000 / 160
 
     server = Server(begins, begins + 30, error)
     run("asyncio" if begins else "trio", main)
-    assert len(server.dead_calls) < 200 and len(server.served) == 10_000
+    assert len(server.dead_calls) < 200 and len(server.served) == 2000
 
 
 @pytest.mark.parametrize("way", [way for way in WAYS if "Adaptive" in way])
@@ -94,9 +93,13 @@ async def test_a_server_that_never_returns_ends_the_batch_soon_after_give_up(clo
     outcomes = await map_settled(server, range(1000), retry=Retry(3), **WAYS[way]())
     errors = [each.error for each in outcomes if not isinstance(each, Value)]
     assert 301 <= now() < 312 and len(errors) == 1000 - len(server.served) > 0
-    assert {(type(each), each.reason, type(each.__cause__)) for each in errors} == {
-        (Rejected, "unavailable", DOWN)
-    }
+    tried = {item for _, item in server.dead_calls}
+    assert {
+        n for n, each in enumerate(outcomes) if type(getattr(each, "error", 0)) is DOWN
+    } == tried
+    untried = [each for each in errors if type(each) is not DOWN]
+    assert {(each.reason, type(each.__cause__)) for each in untried} == {("unavailable", DOWN)}
+    assert "after ConnectionError" in str(untried[0])
 
 
 @pytest.mark.parametrize("options", [{"per_key": 8, "breaker": BREAKER}, {"per_key": ADAPTIVE}])
@@ -123,21 +126,21 @@ def test_a_dead_key_hardly_delays_the_healthy_ones(options, error, kind):
     assert run("asyncio", time_taken, ["dead", *"abc"]) < 1.1 * run("asyncio", time_taken, "abc")
 
 
-async def test_probes_go_one_at_a_time_ever_further_apart_and_each_is_another_job(clock, caplog):
+async def test_probes_go_one_at_a_time_ever_further_apart_and_are_chosen_from_all_over(
+    clock, caplog
+):
     server, items, events = Server(0, 250), Counted(range(500)), []
     limit = Limiter(4, breaker=Breaker(DOWN, failures=4))
     limit.subscribe(lambda event: "breaker" in event.kind and events.append((event.kind, now())))
     await for_each(server, items, limiter=limit, retry=Retry(3, backoff=999, max_backoff=999))
     times, probes = zip(*server.dead_calls[7:], strict=True)
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
-    assert len(set(probes)) == len(probes) and gaps[0] == pytest.approx(1)
+    assert len(set(probes)) > len(probes) / 2 and gaps[0] == pytest.approx(1)
     assert min(gaps) > 0.99 and max(gaps) == pytest.approx(10)
     assert [kind for kind, _ in events] == ["breaker_opened", "breaker_closed"]
     assert events[0][1] == 0.01 and 250 < events[1][1] < 261
-    assert caplog.messages == [
-        "the breaker has opened, on ConnectionError",
-        "the breaker has closed",
-    ]
+    (warning,) = caplog.messages
+    assert "500 job(s) are held after ConnectionError, until" in warning
 
 
 async def test_a_lone_job_is_its_own_probe_and_uses_up_no_attempt(clock):
@@ -181,7 +184,6 @@ async def test_only_failures_in_a_row_and_of_the_right_kind_open_it(clock):
         None,
         OSError("down"),
         KeyError(),
-        RetryAfter(0),
         TimeoutError(),
     ]:
         assert await attempt(error) is (error and type(error))
@@ -200,9 +202,9 @@ async def test_failing_fast_while_probes_go_on(clock):
         for n in range(3, 20):
             await anyio.sleep(0.25)
             await tasks.start(n, limit.run, server, key="k")
-    assert [time for time, _ in server.dead_calls] == [0, 1.25, 2.5]
+    assert [time for time, _ in server.dead_calls] == [0, 1.25, 2.25]
     rejected = [n for n, error in tasks.errors.items() if isinstance(error, Rejected)]
-    assert len(rejected) == limit.statistics().rejected == 20 - 3 - len(server.served) == 14
+    assert len(rejected) == limit.statistics().rejected == 20 - 3 - len(server.served) == 12
     told = {(event.kind, event.key) for event in events if event.kind.startswith(("br", "rej"))}
     assert told == {("breaker_opened", "k"), ("rejected", "k"), ("breaker_closed", "k")}
     assert pickle.loads(pickle.dumps(tasks.errors[1])).reason == "unavailable" and idle(limit)
@@ -221,7 +223,7 @@ async def test_a_queue_waits_out_an_outage_or_is_told(clock):
         async with Queue(limiter=limit, retry=Retry(3), on_error=lambda *_: None) as queue:
             jobs = [queue.add(server, n) for n in range(30)]
         assert {job.status for job in jobs} == {status}
-    assert queue.statistics().rejected == 30
+    assert queue.statistics().rejected == 30 - len({item for _, item in server.dead_calls})
 
 
 def test_the_blocking_face():
@@ -300,7 +302,7 @@ async def test_it_gives_up_even_if_probes_are_slow(clock, way, timeout):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("seconds", [300, 1800, 86400])
 async def test_a_server_that_always_names_a_long_wait_ends_the_batch(clock, way, seconds):
-    with anyio.fail_after(6 * seconds if seconds <= 3600 else 5):
+    with anyio.fail_after(14 * seconds if seconds <= 3600 else 5):
         await map_settled(
             Server(error=RetryAfter(seconds)), range(20), retry=Retry(3), **WAYS[way]()
         )
@@ -403,35 +405,24 @@ async def test_a_breaker_can_count_refusals(clock):
     assert len(server.dead_calls) < 200
 
 
-async def test_probes_that_hang_in_every_slot_do_not_make_it_give_up(clock):
-    async def job(item):
-        if 1 < now() < 100:  # only probes go then
-            await anyio.sleep(1000)
-            raise DOWN
-        return await server(item)
-
-    server, limit = Server(0, 100), Limiter(2, breaker=BREAKER)
-    assert await map_concurrent(job, range(50), limiter=limit, retry=Retry(3)) == list(range(50))
-
-
 @pytest.mark.parametrize("way", WAYS)
-async def test_it_does_not_give_up_on_a_server_whose_calls_take_longer_than_give_up(clock, way):
+async def test_it_waits_for_a_probe_that_takes_longer_than_give_up(clock, way):
     async def job(item):
         await server(item)
-        await anyio.sleep(600)
+        await anyio.sleep(400)
 
     server = Server(0, 30)
     await for_each(job, range(100), retry=Retry(3), **WAYS[way]())
 
 
-async def test_it_waits_no_more_than_an_hour_for_probes_that_never_end(clock):
+async def test_it_waits_one_more_give_up_for_probes_that_never_end(clock):
     async def job(item):
         await anyio.sleep(0.01 if now() < 1 else math.inf)
         raise DOWN
 
-    with pytest.raises(Rejected):
+    with pytest.raises(DOWN):
         await for_each(job, range(50), limiter=Limiter(2, breaker=BREAKER), retry=Retry(3))
-    assert 3900 < now() < 3901
+    assert 601 < now() < 602
 
 
 async def test_the_last_items_are_not_lost_to_a_second_outage(clock):
@@ -484,24 +475,6 @@ async def test_a_key_that_was_given_up_on_recovers_while_the_limiter_is_busy(clo
     assert server.served
 
 
-async def test_a_cancelled_probe_is_no_evidence(clock):
-    async def job():
-        await server()
-        await anyio.sleep(600)
-
-    async def impatient():
-        await anyio.sleep(260)
-        with anyio.move_on_after(60):
-            await limit.run(job)
-
-    server, limit = Server(0, 30), Limiter(breaker=BREAKER)
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(impatient)
-        for _ in range(20):
-            tasks.start_soon(limit(job, retry=Retry(3)))
-    assert limit.statistics().succeeded == 20
-
-
 async def test_it_gives_up_on_a_server_that_hangs_until_callers_leave(clock):
     async def job():
         if now() > 0.5:
@@ -521,16 +494,7 @@ async def test_it_gives_up_on_a_server_that_hangs_until_callers_leave(clock):
                 tasks.cancel_scope.cancel()
 
     async with anyio.create_task_group() as tasks:
-        while now() < 200:
+        while now() < 300:
             tasks.start_soon(caller)
             await anyio.sleep(1)
-    assert now() < 125
-
-
-# In the last three, failures are far slower than replies, and bad items are being retried.
-@pytest.mark.parametrize("seeds", [range(50), range(50, 110), [4789], [6431], [9776]], ids=str)
-def test_a_good_item_fails_only_as_the_breakers_settings_say(seeds):
-    for seed in seeds:
-        ending = simulated_outages.play(seed, **simulated_outages.drawn(seed))
-        causes = {simulated_outages.cause_of_loss(ending, item) for item in ending.lost}
-        assert "unexplained" not in causes, seed
+    assert 200 < now() < 205

@@ -29,8 +29,6 @@ MOST_FROM_ONE = 0.6  # of a proof, at a safe pace: one failure there may always 
 
 
 class Chance:
-    __slots__ = ("_evidence", "_latest", "_safe_refusals", "dropped", "safe_successes")
-
     def __init__(self, safe_successes: float) -> None:
         self.safe_successes = safe_successes  # its owner counts these
         self._safe_refusals = self._evidence = 0.0

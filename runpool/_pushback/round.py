@@ -16,7 +16,7 @@ INSTANT = 0.002
 # A round does not wait for its slowest calls: neither for this share of them, nor for any that is
 # still running when a call from this many rounds later has come back.
 STRAGGLERS = 0.05
-PATIENCE = 4
+OVERDUE = 4
 
 
 class Sample(NamedTuple):
@@ -30,22 +30,8 @@ class Sample(NamedTuple):
 class Round:
     """The calls numbered `first` to `last`. Its owner keeps `peak` and `older` up to date."""
 
-    __slots__ = (
-        "_enough",
-        "_longest",
-        "_squares",
-        "_sum",
-        "_timed",
-        "first",
-        "last",
-        "older",
-        "overdue",
-        "peak",
-        "waiting",
-    )
-
     def __init__(self, first: int, size: int, older: int) -> None:
-        self.first, self.last, self.overdue = first, first + size - 1, first + PATIENCE * size
+        self.first, self.last, self.overdue = first, first + size - 1, first + OVERDUE * size
         self.waiting = size  # its calls that have not ended, whether or not they have started
         self.older = older  # calls from before it that are still in flight
         self.peak = 0  # the most in flight since it began

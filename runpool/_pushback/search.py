@@ -13,12 +13,13 @@ they stop getting quicker. If they do not, this is the new base, and the limit g
 
 from __future__ import annotations
 
-from math import exp, inf, sqrt
+from collections import deque
+from math import exp, inf, log, sqrt
 from typing import NamedTuple
 
+from .._values.pushback import FIRST_LIMIT
 from .round import INSTANT, Round, Sample
 
-FIRST_LIMIT = 4  # few servers mind this many, and it is only six doublings from 256
 LEAST_LIMIT = 2  # at 1, a call that hangs would stop all others, and the search with them
 
 # A round is long enough to know its run time to within this share, or to within a quarter of the
@@ -32,6 +33,11 @@ NOISE_RISE, NOISE_MEMORY = 0.67, 40
 # A run time is taken to be this many standard errors worse than measured before it may be the
 # base. Otherwise the luckiest of a thousand rounds would be.
 CAUTION = 2
+
+# Run times may follow the items, as those of one document's chunks do. Then they *wander*: they
+# differ between rounds by more than the limit could explain. One such surprise is a server that has
+# changed. Two in this many rounds, and large ones, make every measurement that much less sure.
+WANDER_ROUNDS, LEAST_WANDER = 7, 0.3
 
 CALM = 1.05  # a load below this is no queue
 QUEUED = 1.2  # a load above this is one, and ends the doubling
@@ -60,19 +66,6 @@ class Check(NamedTuple):
 
 
 class Search:
-    __slots__ = (
-        "_base",
-        "_check",
-        "_high",
-        "_highest",
-        "_level",
-        "_low",
-        "_noise",
-        "_rounds_to_check",
-        "_step",
-        "limit",
-    )
-
     def __init__(self, low: int, high: int) -> None:
         self._low, self._high = min(max(low, LEAST_LIMIT), high), high
         self.limit = min(max(low, FIRST_LIMIT), high)
@@ -81,6 +74,8 @@ class Search:
         self._step = 1.0  # the share by which to grow next. It is 1 exactly while doubling.
         self._base = Sample(inf, 0, 1)
         self._noise = 0.0  # of recent rounds
+        self._latest: tuple[float, int] | None = None  # the last round's run time and peak
+        self._surprises, self._wander = deque([0.0], WANDER_ROUNDS), 0.0
         self._check: Check | None = None
         self._rounds_to_check = FIRST_CHECK
 
@@ -106,20 +101,30 @@ class Search:
         run_time, noise, calls = sample
         weight = NOISE_RISE if noise > self._noise else calls / (calls + NOISE_MEMORY)
         self._noise += (noise - self._noise) * weight
-        error = sqrt(max(noise, self._noise) / calls)
+        self._note_wander(run_time, ended.peak)
+        error = max(sqrt(max(noise, self._noise) / calls), self._wander)
         self._base = min(self._base, sample, key=self._at_worst)
         load = run_time * exp(-error) / self._at_worst(self._base)
         if self._check:
-            level = self._go_on_checking(self._check, sample, load)
+            level = self._go_on_checking(self._check, sample, load, error)
         else:
             level = self._move(run_time, load, error, ended.peak)
         self._level = min(max(level, self._low), self._high)
         self.limit = round(self._level)
 
+    def _note_wander(self, run_time: float, in_flight: int) -> None:
+        before, self._latest = self._latest, (run_time, max(in_flight, 1))
+        if before is not None:
+            change, most = log(run_time / before[0]), log(self._latest[1] / before[1])
+            self._surprises.append(max(change - max(most, 0), min(most, 0) - change, 0))
+            # Other clients move a queue too, but that leaves the calls of one round alike.
+            wander = min(sorted(self._surprises)[-2], sqrt(self._noise))
+            self._wander = wander if wander > LEAST_WANDER else 0
+
     def _at_worst(self, sample: Sample) -> float:
         """Its own noise still counts later: one cache hit among eight calls must not set a base."""
         noise = max(sample.noise, self._noise)
-        return sample.run_time * exp(CAUTION * sqrt(noise / sample.calls))
+        return sample.run_time * exp(CAUTION * max(sqrt(noise / sample.calls), self._wander))
 
     def _move(self, run_time: float, load: float, error: float, peak: int) -> float:
         level, doubling = self._level, self._step == 1
@@ -143,10 +148,10 @@ class Search:
         step, self._step = self._step, min(1, 2 * self._step)
         return level + max(level * step, headroom)
 
-    def _go_on_checking(self, check: Check, sample: Sample, load: float) -> float:
+    def _go_on_checking(self, check: Check, sample: Sample, load: float, error: float) -> float:
         run_time = sample.run_time
         rate = max(check.rate, self._level / run_time)
-        quicker = run_time < QUICKER * check.run_time
+        quicker = run_time < QUICKER * check.run_time * exp(-error)
         more_queue = load > QUEUED or run_time < ALL_QUEUE * check.run_time
         if quicker and more_queue and self.limit > self._low:
             self._check = Check(check.level, run_time, rate, drained=True)

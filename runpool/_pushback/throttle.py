@@ -1,8 +1,8 @@
 """The most that a server accepts, judged by what it refuses.
 
 The answer is a *window*: how many calls may be in flight on average. It is a fraction, and starts
-are paced at one window for each *trip*, the mean run time. A window of 0.1 is thus a rate, and one
-number serves for a server that limits calls at once (a *cap*) and for one that limits calls a
+are paced at one window for each *latency*, the mean run time. A window of 0.1 is thus a rate, and
+one number serves for a server that limits calls at once (a *cap*) and for one that limits calls a
 second (a *quota*).
 
 When refusals are more than chance (see `chance.py`), the window at that moment becomes the
@@ -40,7 +40,7 @@ SAFE = 0.95  # below this share of the ceiling, refusals are not of our making
 # The climb back to the ceiling takes at least this long by each measure, which bounds the cost of
 # the refusals that end the next probe.
 CLIMB_SUCCESSES = 28
-CLIMB_SECONDS, CLIMB_TRIPS = 4.0, 6  # long enough for a burst to run out, and for news to arrive
+CLIMB_SECONDS, CLIMB_LATENCIES = 4.0, 6  # for a burst to run out, and for news to arrive
 CLIMB_PAUSES = 8  # of the length that the server named, since each probe will cost one more
 HURRY = 8  # a first ceiling may be chance or a passing fault, so it is tested this much sooner
 # One more climb later, the window is above the ceiling by this times its root. That is a larger
@@ -68,36 +68,10 @@ BRIEF_GAPS, BRIEF_CALLS = 5, 100
 
 
 class Throttle:
-    """Calls are known by their number, and `crowd` is how many were in flight as one started.
+    """Calls are known by their number, and `in_flight` is how many were in flight as one started.
 
-    `trip` is the mean run time, and `allowed` is the search's limit.
+    `latency` is the mean run time, and `allowed` is the search's limit.
     """
-
-    __slots__ = (
-        "_accepted",
-        "_acquittals",
-        "_acquitted_at",
-        "_back_at",
-        "_before_cut",
-        "_bottom",
-        "_capped",
-        "_ceiling",
-        "_chance",
-        "_climb",
-        "_could_be_cap",
-        "_cut_at",
-        "_cut_call",
-        "_descent",
-        "_doubts",
-        "_inflated_call",
-        "_proven",
-        "_safe_below",
-        "_served",
-        "_served_before",
-        "_since_cut",
-        "_window",
-        "next_start",
-    )
 
     def __init__(self, successes: int, proven: int) -> None:
         self._chance = Chance(successes)
@@ -105,14 +79,14 @@ class Throttle:
         self._descent = Descent()
         self._before_cut = 0.0  # the window, or the ceiling if it was probing above that
         self._safe_below = self._climb = 0.0
-        self.next_start = self._cut_at = self._back_at = self._acquitted_at = -inf
-        self._cut_call = 0  # the last call to start before the latest cut
+        self.next_start = self._cut_at = self._back_at = -inf
+        self.cut_call = 0  # the last call to start before the latest cut
         self._accepted = 0.0  # of the calls since: those that are not known to be lost
         self._since_cut = 0  # and the successes
-        self._acquittals = 0  # retries that have succeeded since, whenever they started
-        # A cap never refuses a call in a crowd no larger than one that it has served.
-        self._proven = proven  # the largest such crowd
-        self._inflated_call = 0  # calls up to this one may have had a refused call in their crowd
+        self._retry_served = False  # whether a retry has succeeded since, whenever it started
+        # A cap never refuses a call with no more in flight than it has served before.
+        self._proven = proven  # the largest such number
+        self._inflated_call = 0  # calls up to this one may have counted a refused one as in flight
         self._could_be_cap = True  # no refusal since the latest cut has broken that rule
         self._capped = False  # nor did any in the climb before it
         self._doubts = 0  # named times that look random, less proofs of overshoot since
@@ -127,37 +101,35 @@ class Throttle:
             window = weight * max(2, window + ROOM * sqrt(window))
         return min(allowed, ceil(window))
 
-    def gap(self, trip: float) -> float:
-        return trip / self._window
+    def gap(self, latency: float) -> float:
+        return latency / self._window
 
-    def started(self, now: float, trip: float) -> None:
+    def started(self, now: float, latency: float) -> None:
         self._accepted += 1
         if self._window < inf:
-            slack = trip if self._capped and self._window > 1 else TIMER_SLACK
+            slack = latency if self._capped and self._window > 1 else TIMER_SLACK
             # A circuit's probe starts before its time, and must not run up a debt.
-            self.next_start = max(min(self.next_start, now), now - slack) + trip / self._window
+            self.next_start = max(min(self.next_start, now), now - slack) + latency / self._window
 
     def succeeded(
-        self, call: int, crowd: int, now: float, allowed: int, attempt: int, checking: bool
+        self, call: int, in_flight: int, now: float, allowed: int, is_retry: bool, checking: bool
     ) -> None:
         """`checking` says that the search has lowered `allowed` only for a moment."""
         self._served += 1
-        if attempt > 1:
-            self._acquittals, self._acquitted_at = self._acquittals + 1, now
-        if call <= self._cut_call:
+        self._retry_served |= is_retry
+        self._descent.add(served=True)
+        if call <= self.cut_call:
             return
         self._since_cut += 1
-        self._descent.add(served=True)
         self._chance.safe_successes += self._is_safe(allowed)
-        if crowd > self._proven and call > self._inflated_call:
-            self._proven = crowd
+        if in_flight > self._proven and call > self._inflated_call:
+            self._proven = in_flight
         if self._window < (allowed if checking else inf):  # else this was no test of the window
             self._grow(now, allowed)
 
-    def dropped(self, call: int, lost: float = 1) -> None:
-        """It may have been refused for all that we know, so `lost` of it is not accepted."""
-        if call > self._cut_call:
-            self._accepted = max(0, self._accepted - lost)
+    def dropped(self, call: int) -> None:
+        if call > self.cut_call:
+            self._accepted = max(0, self._accepted - 1)
             self._chance.dropped += 1
 
     def _is_safe(self, allowed: int) -> bool:
@@ -177,72 +149,66 @@ class Throttle:
     def refused(
         self,
         call: int,
-        crowd: int,
+        in_flight: int,
         now: float,
         pause: float | None,
         timed_out: bool,
         *,
         latest_call: int,
-        trip: float,
+        latency: float,
         allowed: int,
         usual: int,
-        acquittals_needed: int,
-        certain: bool,
-    ) -> bool:
-        """Return whether it is put down to overshoot.
-
-        `usual` is what `allowed` would be without a check: an outage goes back to that.
-        A cut needs so many acquittals since the last. `certain` says that this is no chance.
-        """
+        needs_proof: bool,
+    ) -> None:
+        """`usual` is what `allowed` would be without a check: an outage goes back to that."""
         self._inflated_call = latest_call
-        if call <= self._cut_call:  # already answered, but it may show more exactly where a cap is
-            if self._capped and self._proven < crowd < self._ceiling + 1:
-                self._ceiling = crowd - 1
-                self._window = self._bottom = min(self._window, self._ceiling)
-            return True
-        self._accepted = max(0, self._accepted - 1)
         self._descent.add(served=False)
-        if timed_out or not 0 < self._proven < crowd:
+        if call <= self.cut_call:  # already answered, but it may show more exactly where a cap is
+            if self._capped and self._proven < in_flight < self._ceiling + 1:
+                self._ceiling = in_flight - 1
+                self._window = self._bottom = min(self._window, self._ceiling)
+            return
+        self._accepted = max(0, self._accepted - 1)
+        if timed_out or not 0 < self._proven < in_flight:
             self._capped = self._could_be_cap = False
         level = min(self._window, allowed)
-        silent = self._cut_call > 0 and not self._since_cut
+        silent = self.cut_call > 0 and not self._since_cut
         safe = self._is_safe(allowed) and not silent
-        if self._chance.rules_out(call, level, safe) or certain:
+        if self._chance.rules_out(call, level, safe):
             self._doubts = max(0, self._doubts - 1)
         elif pause is not None and self._doubts < MOST_DOUBTS:
             self._doubts += self._window < self._ceiling < inf and self._since_cut > CLIMB_SUCCESSES
         else:
-            return self._ceiling < self._window < allowed  # a probe is expected to be refused
+            return
         if silent:  # wait for the calls in flight, which will tell overshoot from an outage
-            self.next_start = max(self.next_start, now + trip)
-            return crowd > 1  # a call that keeps failing all alone may be a bad item
-        if self._cut_call and self._acquittals < acquittals_needed:
-            return False  # nothing shows that the last cut was needed
+            self.next_start = max(self.next_start, now + latency)
+            return
+        if self.cut_call and needs_proof and not self._retry_served:
+            return  # nothing shows that the last cut was needed
         climbed = level >= self._ceiling or self._window >= allowed
-        if pause is not None or (climbed and self._descent.has_helped) or not self._cut_call:
+        if pause is not None or (climbed and self._descent.has_helped) or not self.cut_call:
             self._descent = Descent()
-        elif (descent := self._descent).is_futile(level, self._served_lately(now, trip)):
+        elif (descent := self._descent).is_futile(level, self._served_lately(now, latency)):
             self._chance.learn(descent.served, descent.refused)
             self._go_back_to(descent.best_window, now)
-            return False
-        self._climb = max(CLIMB_SECONDS, CLIMB_TRIPS * trip, CLIMB_PAUSES * (pause or 0))
+            return
+        self._climb = max(CLIMB_SECONDS, CLIMB_LATENCIES * latency, CLIMB_PAUSES * (pause or 0))
         if self._window >= allowed:
             self._climb /= HURRY
         self._before_cut = min(self._window, usual, self._ceiling)
-        self._find_ceiling(level, crowd, now, trip)
+        self._find_ceiling(level, in_flight, now, latency)
         left = self._ceiling * (TIMEOUT_CUT if timed_out else CUT)
-        self._window = self._bottom = max(left, min(1, trip / LONGEST_GAP))
+        self._window = self._bottom = max(left, min(1, latency / LONGEST_GAP))
         self._ceiling = max(self._ceiling, self._bottom)
-        self._cut_call, self._cut_at = latest_call, now + max(0, (pause or 0) - REFILL)
+        self.cut_call, self._cut_at = latest_call, now + max(0, (pause or 0) - REFILL)
         self._accepted = self._since_cut = 0
-        self._acquittals = 0
+        self._retry_served = False
         self._chance.fade()
-        self.next_start = now + trip / self._window
-        return True
+        self.next_start = now + latency / self._window
 
-    def _served_lately(self, now: float, trip: float) -> float:
+    def _served_lately(self, now: float, latency: float) -> float:
         """As a window. One success is left out, since a quota may have had that saved up."""
-        return (self._since_cut - 1) * trip / (now - self._cut_at) if now > self._cut_at else 0
+        return (self._since_cut - 1) * latency / (now - self._cut_at) if now > self._cut_at else 0
 
     def _go_back_to(self, level: float, now: float) -> None:
         self._window = self._ceiling = self._bottom = level
@@ -250,31 +216,30 @@ class Throttle:
         self._accepted = self._since_cut = 0
         self._cut_at = self.next_start = now
 
-    def _find_ceiling(self, level: float, crowd: int, now: float, trip: float) -> None:
+    def _find_ceiling(self, level: float, in_flight: int, now: float, latency: float) -> None:
         self._capped, self._could_be_cap = self._could_be_cap, True
         if self._capped:
-            accepted = level = min(level, crowd - 1)
+            accepted = level = min(level, in_flight - 1)
         else:
             self._proven = 0  # the server may have shrunk
-            accepted = self._accepted * trip / (now - self._cut_at) if now > self._cut_at else 0
+            accepted = self._accepted * latency / (now - self._cut_at) if now > self._cut_at else 0
             if level < MOVED * self._ceiling < inf:
                 level = max(level * LEAST_KEPT, min(level, ABOVE_ACCEPTED * accepted))
         self._ceiling, self._safe_below = level, min(accepted, SAFE * level)
 
-    def outage_ended(self, now: float, lasted: float, trip: float, *, in_doubt: bool) -> None:
+    def outage_ended(self, now: float, lasted: float, latency: float) -> None:
         served, before, period = self._served, self._served_before, now - self._back_at
         self._served, self._served_before, self._back_at = 0, served, now
         self._descent = Descent()
         if served < FEWEST_SERVED and period < inf:
-            if lasted < BRIEF_GAPS * self.gap(trip):
-                self._go_back_to(trip * BRIEF_CALLS / max(lasted, 1), now)
+            if not self._retry_served and lasted < BRIEF_GAPS * self.gap(latency):
+                self._go_back_to(latency * BRIEF_CALLS / max(lasted, 1), now)
             return
         if not self._since_cut and self._before_cut > self._window:  # the outage caused that cut
             self._window = self._bottom = self._before_cut
             self._ceiling = max(self._ceiling, self._window)
-        is_real = not in_doubt or now - self._acquitted_at <= period  # and not for bad items
-        if abs(served - before) < SAME_COUNT * served and 0 < period < inf and is_real:
-            self._ceiling = min(self._ceiling, EARLY * served / period * trip)
+        if abs(served - before) < SAME_COUNT * served and 0 < period < inf:
+            self._ceiling = min(self._ceiling, EARLY * served / period * latency)
             self._window = self._bottom = self._ceiling
             self._climb = period
         # The outage was no time spent climbing, nor a measure of what the server accepts.

@@ -1,0 +1,39 @@
+"""What a scheduler knows, for the parts that only read it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from .._base.loops import Clock, Loop
+from .alarm import Timers
+from .keys import Keys
+from .limits import Limits
+from .listener import Listener
+from .order import Order
+from .records import Ticket, Total
+
+
+class Books:
+    keys: Keys
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.total = total = Total()
+        self.submitters, self.holders = total.submitters, total.holders
+        self.unstarted: dict[Ticket, None] = {}  # GRANTED, oldest first
+        self.blocked: Ticket | None = None  # the first in line, if some slots are free but too few
+        self.heaviest = 1  # the largest weight since the limiter was last idle
+        self.claims = 0  # see `Scheduler.claim`
+        self.clock = Clock()
+        self.loop: Loop = self.clock.loop
+        self.timers = Timers()
+        self.order = Order(total, self.timers)
+        self.listener: Listener | None = None
+        # Calls to make once the change is over, each with its argument
+        self.notices: deque[tuple[Callable[[Any], object], Any]] = deque()
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.claims or self.total.active or self.total.pending)

@@ -1,1 +1,0 @@
-"""Arithmetic that learns from how attempts end. It is handed the time, and knows no engine."""

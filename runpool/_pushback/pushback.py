@@ -1,0 +1,248 @@
+"""The scheduler's listener. It carries each call to the circuits and tuners of its scopes."""
+
+from __future__ import annotations
+
+from itertools import count
+from random import Random
+
+from .._admission.records import BACKING_OFF, FAILED, HELD, SUCCEEDED, Scope, Ticket
+from .._admission.scheduler import Scheduler
+from .._values.events import Event
+from .._values.pushback import GIVE_UP, Breaker
+from .._values.retry import LONGEST_PAUSE, is_overload
+from .holds import LONG, Holds
+from .outage import Circuit, Tools, began
+from .tuning import Tuning
+from .waiting import source_of
+
+KEYS_REMEMBERED = 10_000  # of those that have answered
+
+
+class Pushback:
+    def __init__(self, scheduler: Scheduler, breaker: Breaker | None = None) -> None:
+        self._scheduler, self._total, self._breaker = scheduler, scheduler.total, breaker
+        self.holds = holds = Holds(scheduler)
+        numbers = breaker or Breaker(())
+        self._tools = Tools(scheduler, scheduler.controls, holds, numbers, bool(breaker), Random(0))
+        self._next_number = count(1).__next__
+        self._answered_keys: dict[int, None] = {}  # hashes, so that no key is kept alive
+
+    def _circuit(self, scope: Scope) -> Circuit:
+        scope.notes = circuit = scope.notes or Circuit(scope, self._tools)
+        return circuit
+
+    def _circuits(self, ticket: Ticket) -> list[Circuit]:
+        """The narrowest first."""
+        scopes = ticket.key_state, ticket.submitter, self._total
+        return [each.notes for each in scopes if each is not None and each.notes is not None]
+
+    def _wider_circuit(self, ticket: Ticket) -> Circuit:
+        """What one map's `Adaptive` takes for an outage need not stop a limiter's other users."""
+        is_limiters = self._breaker or self._total.adaptive or ticket.submitter.adaptive is None
+        return self._circuit(self._total if is_limiters else ticket.submitter)
+
+    # A failed attempt
+
+    def judge(
+        self, ticket: Ticket, error: Exception, is_refusal: bool, overloaded: bool
+    ) -> list[Tuning] | None:
+        """None if the error is not the server's trouble. Else the tuners that it means overload to.
+
+        This calls users' `on` functions, so it may raise anything.
+        """
+        is_certain = is_refusal or overloaded
+        tunings = [each.tuning for each in self._circuits(ticket) if each.tuning is not None]
+        tunings = [each for each in tunings if is_certain or is_overload(each.adaptive.on, error)]
+        is_counted = self._breaker and (
+            is_certain or tunings or is_overload(self._breaker.on, error)
+        )
+        return tunings if tunings or is_counted or is_refusal else None
+
+    def failed(
+        self, ticket: Ticket, wait: float | None, tunings: list[Tuning], delay: float | None
+    ) -> str:
+        """Give the ticket's next state. `Scheduler.finish` must follow.
+
+        `wait` is what a refusal has named. `delay` is the back-off, or None if there is no retry.
+        """
+        now, failures = self._scheduler.clock.now(), ticket.failures
+        failures.call_number = ticket.call_number = ticket.call_number or self._next_number()
+        own = self._own_circuit(ticket, wait or 0, now)
+        circuits = self._circuits(ticket)
+        was_open = any(each.is_open for each in circuits)
+        is_probe = any(each.probe is ticket for each in circuits)
+        own.failed(ticket, failures.error, wait, now)
+        if wait is not None and wait > LONGEST_PAUSE:
+            own.ban(wait, now)
+            return FAILED
+        is_first_wait = False  # then every call in flight may be refused, by a healthy server
+        if wait is None or not failures.is_alone:
+            if wait:
+                own.first_wait_ends = min(own.first_wait_ends, now + wait)
+                is_first_wait = began(ticket, now) < own.first_wait_ends
+            for tuning in () if was_open else tunings:
+                tuning.failed(ticket, failures.error, wait, delay is not None, now)
+            if not is_first_wait:
+                self._add_to_rows(ticket, own, now)
+        if delay is None or any(each.has_given_up for each in circuits):
+            return FAILED
+
+        is_open = any(each.is_open for each in circuits)
+        is_direct = source_of(ticket).is_direct and not is_open
+        is_overtaken = ticket.call_number < own.scope.served
+        failures.was_refused = wait is not None
+        failures.tuning = tunings[0] if tunings and wait is None else None
+        failures.due = failures.returns_at = now + (delay if wait or not was_open else 0)
+        if wait is None:
+            failures.owes |= not is_probe
+            counts_now = is_overtaken or is_direct
+        else:
+            counts_now = failures.refused(wait, own.scope, is_direct, now)
+            failures.owes |= counts_now
+        if is_overtaken and wait is None:
+            failures.overtaken()
+        if counts_now and failures.count(now, is_certain=is_overtaken):
+            return FAILED
+        return BACKING_OFF if is_direct or (is_first_wait and not is_open) else HELD
+
+    def _own_circuit(self, ticket: Ticket, wait: float, now: float) -> Circuit:
+        wider = self._wider_circuit(ticket)
+        if (key := ticket.key_state) is None:
+            return wider
+        own, key.keep_until = self._circuit(key), max(key.keep_until, now + max(GIVE_UP, wait))
+        has_answered = key.succeeded or hash(key.key) in self._answered_keys
+        own.parent, own.is_unknown = wider, not has_answered and self._total.succeeded > 0
+        return own
+
+    def _add_to_rows(self, ticket: Ticket, own: Circuit, now: float) -> None:
+        number, wider = ticket.call_number, own.parent
+        if is_news := not ticket.failures.is_suspect and number > own.scope.served:
+            own.add_to_row(number, number, now)
+        # A key counts once for its limiter, and not at all if others have been served meanwhile.
+        if wider and (wider.probe is ticket or (is_news and own.row_from > wider.scope.served)):
+            wider.failed(ticket, ticket.failures.error, None, now)
+            wider.add_to_row((hash(ticket.key),), number, now, at_least=2)
+
+    def paused(self, ticket: Ticket, seconds: float) -> None:
+        if seconds >= LONG:
+            scope, now = ticket.key_state or self._total, self._scheduler.clock.now()
+            self.holds.explain(scope, "pause", "it has asked for a pause", now + seconds, now)
+
+    # `Listener`
+
+    def arriving(self, ticket: Ticket, now: float) -> Exception | bool:
+        circuits = self._circuits(ticket)
+        opened = [each for each in circuits if each.is_open]
+        for circuit in opened:
+            if circuit.probe is not None and self._is_called_by(circuit.probe):
+                circuit.probe = ticket  # that one cannot reach the server until this one has
+        if not opened or opened[-1].probe is ticket:
+            return False
+        verdicts = {each: each.verdict(ticket, now) for each in opened if each.probe is not ticket}
+        for verdict in verdicts.values():
+            if isinstance(verdict, Exception):
+                return verdict
+        if holder := next((each for each in verdicts if verdicts[each]), None):
+            holder.hold(ticket, now)
+            return True
+        for circuit in [each for each in verdicts if verdicts[each] is None]:
+            circuit.take_as_probe(ticket, now)
+        return False
+
+    def _is_called_by(self, ticket: Ticket) -> bool:
+        loop = self._scheduler.loop
+        task = loop.task()
+        while task is not None and task is not ticket.task:
+            task = loop.parents.get(task)
+        return task is not None
+
+    def started(self, ticket: Ticket, now: float) -> None:
+        ticket.call_number, failures = self._next_number(), ticket.failures
+        if failures and 0 < failures.call_number < (ticket.key_state or self._total).served:
+            failures.overtaken()  # while it backed off, and was not set aside
+        for circuit in self._circuits(ticket):
+            circuit.started(ticket, now)
+            if (tuning := circuit.tuning) is not None:
+                tuning.started(ticket, now)
+                self._apply(circuit, tuning, now)
+
+    def taken_back(self, ticket: Ticket, now: float) -> None:
+        for circuit in self._circuits(ticket):
+            if circuit.tuning is not None:
+                circuit.tuning.drop(ticket)
+
+    def ended(self, ticket: Ticket, state: str, now: float) -> None:
+        if is_served := state == SUCCEEDED:
+            self._note_served(ticket)
+        for circuit in reversed(self._circuits(ticket)):
+            if (tuning := circuit.tuning) is not None:
+                tuning.served(ticket, now) if is_served else tuning.drop(ticket)
+            if is_served:
+                circuit.served(ticket.call_number, now)
+            if circuit.waiting or circuit.is_troubled:
+                circuit.ended(ticket, now)
+            if tuning is not None:
+                self._apply(circuit, tuning, now)
+        if state == HELD:
+            own = (
+                self._wider_circuit(ticket) if ticket.key_state is None else ticket.key_state.notes
+            )
+            own.set_aside(ticket, now)
+
+    def _note_served(self, ticket: Ticket) -> None:
+        for scope in (ticket.key_state, ticket.submitter, self._total):
+            if scope is not None and ticket.call_number > scope.served:
+                scope.served = ticket.call_number
+        if ticket.key is not None:
+            if len(keys := self._answered_keys) >= KEYS_REMEMBERED:
+                self._answered_keys = keys = dict.fromkeys(list(keys)[len(keys) // 2 :])
+            keys[hash(ticket.key)] = None
+
+    def _apply(self, circuit: Circuit, tuning: Tuning, now: float) -> None:
+        """Bring the scope into line with its tuner."""
+        tuner, scope = tuning.tuner, circuit.scope
+        if tuner.limit != tuning.limit:
+            tuning.limit = limit = tuner.limit
+            self._scheduler.controls.move_cap(scope, limit, now)
+            if self._scheduler.reporter.listening:
+                self.holds.tell(scope, Event("limit_changed", key=scope.key, limit=limit))
+        tuning.is_paced = (next_start := tuner.next_start) > now
+        if next_start != scope.opens_at and not circuit.is_open:
+            circuit.update_gate(now)
+            if next_start >= now + LONG:
+                self.holds.explain(scope, "pace", "it refuses any quicker pace", next_start, now)
+
+    def may_reuse(self, ticket: Ticket) -> bool:
+        for circuit in (ticket.submitter.notes, self._total.notes):
+            if circuit and (circuit.is_troubled or (circuit.tuning and circuit.tuning.is_paced)):
+                return False
+        return ticket.failures is None
+
+    def reuse(self, ticket: Ticket, now: float) -> bool:
+        changed, number, ticket.call_number = False, ticket.call_number, self._next_number()
+        for scope in (ticket.submitter, self._total):
+            if number > scope.served:
+                scope.served = number
+            if scope.notes is not None and (tuning := scope.notes.tuning) is not None:
+                tuner, tuning.served_at = tuning.tuner, now
+                if (call := tuning.calls.get(ticket)) is not None:
+                    tuner.succeeded(call, ticket.started, now)
+                tuning.calls[ticket] = tuner.started(now, scope.used)
+                if tuner.limit != tuning.limit or tuner.next_start > now:
+                    self._apply(scope.notes, tuning, now)
+                    changed = True
+        return changed
+
+    def adapt(self, scope: Scope, now: float) -> None:
+        circuit = self._circuit(scope)
+        circuit.tuning = None
+        if scope.adaptive is not None:
+            circuit.tuning = Tuning(scope, scope.adaptive, self._tools.breaker.give_up, now)
+            self._scheduler.controls.move_cap(scope, circuit.tuning.limit, now)
+        circuit.update_gate(now)
+
+    def resumed(self, scope: Scope, now: float) -> None:
+        self.holds.end(scope, ("pause",), now)
+        for each in [scope, *self._total.submitters] if scope is self._total else [scope]:
+            if each.notes is not None:
+                each.notes.resume(now)
