@@ -26,7 +26,8 @@ class Job:
     @cached_property
     def credentials(self) -> list[str]:
         """Those that an error's message may repeat, the longest first."""
-        found = {value for name, value in os.environ.items() if is_credential(name)}
+        names = os.environ.keys() - {"PWD"}  # which is the working directory
+        found = {os.environ[name] for name in names if is_credential(name)}
         found |= self._fingerprint.credentials if self._fingerprint else set()
         return sorted(found, key=len, reverse=True)
 

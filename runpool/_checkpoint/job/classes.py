@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import enum
 import inspect
+import re
+import sys
+import typing
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import GetSetDescriptorType, MemberDescriptorType
+from types import GenericAlias, GetSetDescriptorType, MemberDescriptorType, UnionType
 from typing import Any
 
-from ..objects import attributes, class_attribute, is_a
+from ..objects import attributes, class_attribute, instance_dict, is_a, package_of
 from .program import Program, getter_of
 
 # What dataclasses, attrs and pydantic say about a field, besides its default.
@@ -27,6 +31,8 @@ def members(kind: type, program: Program) -> dict[str, Any]:
     found: dict[str, Any] = {}
     is_enum = issubclass(kind, enum.Enum)
     for name, member in list(vars(kind).items()):
+        if type(member) is property and program.owns_function(member.fset):
+            found[f"the setter of {name}"] = member.fset
         member = getter_of(member)
         is_special = is_enum or (name.startswith("_") and (name.endswith("_") or callable(member)))
         if is_special and ("annotate" in name or not program.owns(program.innermost(member))):
@@ -38,12 +44,39 @@ def members(kind: type, program: Program) -> dict[str, Any]:
     for name, about in _fields(kind).items():
         found[name] = about.get("default")
         found[f"the field {name} is"] = [about.get(each) for each in _ABOUT_A_FIELD]
+    for name, private in vars(kind).get("__private_attributes__", {}).items():  # pydantic's
+        found[name] = [attributes(private).get(each) for each in ("default", "default_factory")]
+    if program.owns(type(kind)):
+        found["its metaclass"] = type(kind)
     with suppress(NameError):  # they name what is imported only for type checkers
-        found["__annotations__"] = list(inspect.get_annotations(kind).items())
+        annotations = inspect.get_annotations(kind)
+        found["__annotations__"] = list(annotations.items())
+        names = instance_dict(sys.modules.get(kind.__module__))
+        for name in _quoted_names(annotations.values()):
+            named = names.get(name)
+            if (is_a(named, type) and program.owns(named)) or _is_generic(named):
+                found[f"the type {name}"] = named
     text = vars(kind).get("__doc__")
     if is_a(text, str) and not text.startswith(f"{kind.__name__}("):  # type: ignore[union-attr]
         found["__doc__"] = text.split()  # type: ignore[union-attr]
     return found
+
+
+def _is_generic(value: object) -> bool:
+    """Whether it is such as `list[Part]`, `Part | None` or `Literal["yes", "no"]`."""
+    is_typings = is_a(value, GenericAlias | UnionType) or package_of(type(value)) == "typing"
+    return is_typings and bool(typing.get_args(value))
+
+
+def _quoted_names(annotations: Iterable[Any]) -> Iterator[str]:
+    """The names in types that are still text, as under `from __future__ import annotations`."""
+    for each in annotations:
+        if is_a(each, typing.ForwardRef):
+            each = each.__forward_arg__
+        if type(each) is str:
+            yield from re.findall(r"\w+", each)
+        elif _is_generic(each):
+            yield from _quoted_names(typing.get_args(each))
 
 
 def _fields(kind: type) -> dict[str, dict[str, Any]]:

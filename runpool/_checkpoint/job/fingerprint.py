@@ -13,7 +13,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from ..._base.credentials import is_credential
-from ..objects import ABSENT
+from ..objects import ABSENT, instance_dict
 from .program import Bound, Program, Scope, is_runpools, wrapped_by
 from .settings import NOTHING, Settings, joined
 from .source import Sources
@@ -47,6 +47,16 @@ def _short(digest: bytes) -> str:
     return digest[:8].hex()
 
 
+def _is_made_of(name: str, texts: set[str]) -> bool:
+    """Whether two of the texts give that name, as a prefix and a setting's name give APP_MODEL."""
+    return any(
+        (name[:at] in texts or name[: at + 1] in texts)
+        and (name[at:] in texts or name[at + 1 :] in texts)
+        for at in range(1, len(name) - 1)
+        if name[at] == "_"
+    )
+
+
 def fingerprint(job: Any) -> Fingerprint:
     return _Walk(job).fingerprint()
 
@@ -64,7 +74,9 @@ class _Walk:
         self._note_value("the job", self._job, NOTHING)
         unset = {}
         # There are many ways to read the environment, so every text is tried as a name in it.
-        for name in sorted(filter(_VARIABLE.fullmatch, settings.texts)):
+        names = set(filter(_VARIABLE.fullmatch, settings.texts))
+        names.update(name for name in os.environ if _is_made_of(name, settings.texts))
+        for name in sorted(names):
             label = f"the environment variable {name}"
             if name not in os.environ:
                 unset[label] = NOTHING
@@ -87,6 +99,9 @@ class _Walk:
                 found.append(self._of_own(Bound(wrapper.function, (), {})))
             else:  # a decorator's options may be settings, such as a model
                 found += self._closure(wrapper.function, with_functions=False)
+                # `singledispatch` keeps the functions that it chooses among in this attribute.
+                registry = instance_dict(wrapper.function).get("registry", ABSENT)
+                found.append(self._settings.of(registry))
         is_own = self._program.owns_function(innermost.function)
         found.append(self._of_own(innermost) if is_own else self._of_foreign(innermost))
         return joined("call", *filter(None, found))
@@ -134,6 +149,9 @@ class _Walk:
         paths = [*uses.reads, *(Path("variable", name) for name in whole)]
         paths.sort(key=str)  # what is met first must not depend on the Python version
         found = {pair for path in paths if (pair := self._of_path(scope, path))[1]}
+        for label, place in self._program.members_of_items(scope):
+            if not self._writes.covers(place):
+                found.add((label, self._setting(label, place.key, place.value)))
         parts = [joined(label, digest) for label, digest in sorted(found)]
         if scope.others:
             parts.append(self._setting("the job's arguments", None, scope.others))

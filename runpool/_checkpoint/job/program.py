@@ -27,8 +27,9 @@ from .uses import ANY, Import, Path, Step, Uses, parameters, uses_of
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # The job's package is the program's even if it is installed, but `client.get` makes no HTTP
-# client the program's.
+# client the program's, and `table.query` no library of tables.
 _CLIENTS = {"aiohttp", "anthropic", "botocore", "httpx", "httpx2", "openai", "requests", "urllib3"}
+_TABLES = {"numpy", "pandas", "polars", "pyarrow"}
 MOST_WRAPPERS = 100  # `__wrapped__` may lead in a circle
 
 
@@ -89,6 +90,7 @@ def wrapped_by(function: object) -> Any:
 class Program:
     def __init__(self, job: object) -> None:
         self._uses: dict[CodeType, Uses] = {}
+        self._classes: dict[int, dict[str, list[type]]] = {}  # by the id of a module's globals
         self._packages: set[str] = set()
         pending = [job]
         for function in pending:
@@ -99,7 +101,7 @@ class Program:
                 pending += args[1:2]
             elif type(inner) is FunctionType:
                 self._packages.add(str(inner.__globals__.get("__name__")).partition(".")[0])
-        self._packages -= _CLIENTS | sys.stdlib_module_names
+        self._packages -= _CLIENTS | _TABLES | sys.stdlib_module_names
 
     def uses(self, function: FunctionType) -> Uses:
         if (code := function.__code__) not in self._uses:
@@ -189,6 +191,35 @@ class Program:
                 break
             places.append(place)
         return places
+
+    def members_of_items(self, scope: Scope) -> Iterator[tuple[str, Place]]:
+        """What the function may get from an item's class, as by `task.prompt()`, with its name.
+
+        No item has been seen yet. So each attribute of a value that is not known is looked for in
+        each of the program's classes that the function's module has, and that items may be of.
+        """
+        uses = self.uses(scope.function)
+        names = set(uses.loose)
+        for path in uses.reads:
+            if path.kind == "variable" and scope.values.get(path.root, ABSENT) is ABSENT:
+                names.update(step.key for step in path.steps if step.is_attribute)
+        classes = self._item_classes(scope.function.__globals__)
+        for name in sorted(names & classes.keys()):
+            for kind in classes[name]:
+                if place := self.step(kind, Step(True, name)):
+                    yield f"{kind.__name__}.{name}", place
+
+    def _item_classes(self, names: dict[str, Any]) -> dict[str, list[type]]:
+        """Those among a module's globals, by the name of each member that the program gave them."""
+        if id(names) not in self._classes:
+            found = self._classes[id(names)] = {}
+            classes = [each for each in list(names.values()) if is_a(each, type)]
+            for kind in sorted(filter(self.owns, classes), key=lambda kind: kind.__name__):
+                if is_model(kind) or has(kind, "__dataclass_fields__", "_fields"):
+                    for name in {n for base in kind.__mro__ if self.owns(base) for n in vars(base)}:
+                        if not name.startswith("__"):
+                            found.setdefault(name, []).append(kind)
+        return self._classes[id(names)]
 
     def _root(self, scope: Scope, path: Path) -> Place:
         if path.kind == "variable":

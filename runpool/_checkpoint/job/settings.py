@@ -12,13 +12,20 @@ import enum
 import numbers
 import operator
 import typing
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import partial, partialmethod
 from hashlib import sha256
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 from uuid import UUID
 
@@ -36,7 +43,7 @@ from ..objects import (
     tuple_fields,
 )
 from . import classes, tables
-from .program import Bound, Program, is_resource, is_runpools, wrapped_by
+from .program import Bound, Program, getter_of, is_resource, is_runpools, wrapped_by
 from .uses import ANY
 from .writes import Writes
 
@@ -61,6 +68,7 @@ class Settings:
         self.credentials: set[str] = set()  # that were passed over
         self._program, self._writes, self._of_call = program, writes, of_call
         self._known: dict[object, tuple[object, bytes]] = {}  # the object keeps its id in use
+        self._client_state: dict[type, set[str]] = {}
         self._depth = 0
         self._postponed: list[Callable[[], bytes]] = []
 
@@ -120,6 +128,8 @@ class Settings:
             return self.of_namespace(instance_dict(value))
         if self._program.owns(kind):
             fields = {"": value._name_} if issubclass(kind, enum.Enum) else attributes(value)
+            for name in fields.keys() & self._kept_by_clients(kind):
+                del fields[name]
             inherited = self._content(value, is_own=True) or NOTHING
             return joined("object", self.of(kind), inherited, self._pairs(value, fields))
         if is_runpools(kind):
@@ -135,6 +145,16 @@ class Settings:
             return content
         return NOTHING if is_resource(kind) else joined(kind.__name__)
 
+    def _kept_by_clients(self, kind: type) -> set[str]:
+        """The attributes in which a base such as `httpx.Client` may keep its state."""
+        if kind not in self._client_state:
+            bases = [base for base in kind.__mro__ if not self._program.owns(base)]
+            members = [getter_of(each) for base in bases for each in vars(base).values()]
+            is_client = is_resource(kind) and any(map(is_resource, bases))
+            functions = [each for each in members if is_client and type(each) is FunctionType]
+            self._client_state[kind] = {n for each in functions for n in each.__code__.co_names}
+        return self._client_state[kind]
+
     def _content(self, value: Any, is_own: bool) -> bytes | None:
         """The digest of a value of Python's or a library's, or of a subclass's share in one."""
         kind = type(value)
@@ -142,7 +162,8 @@ class Settings:
             return joined(kind.__name__, self.of(value._value_))
         if issubclass(kind, dict) and (is_own or package_of(kind) in ("builtins", "collections")):
             order = list(value) if kind is OrderedDict else None
-            return joined("dict", self._pairs(value, dict(dict.items(value))), self.of(order))
+            also = value.default_factory if kind is defaultdict else order
+            return joined("dict", self._pairs(value, dict(dict.items(value))), self.of(also))
         if (names := tuple_fields(kind)) is not None:
             fields = dict(zip(names, tuple.__iter__(value), strict=False))
             return joined(kind.__name__, self.of(names), self._pairs(value, fields))
@@ -185,7 +206,7 @@ class Settings:
         if issubclass(kind, Sequence) or (package_of(kind) == "builtins" and has(kind, "mapping")):
             return joined("list", *self._each(list(value)))
         if callable(value) and has(kind, "__name__"):  # written in C, as `"{}".format` is
-            owner = getattr(value, "__self__", None) if kind is BuiltinFunctionType else None
+            owner = value.__self__ if kind in (BuiltinFunctionType, MethodWrapperType) else None
             return joined(value.__name__, self.of(owner))
         return None
 

@@ -151,7 +151,11 @@ def _fields(node: ast.AST) -> dict[str, Any]:
             fields["body"] = [" ".join(inspect.cleandoc(text).split()), *node.body[1:]]
         case ast.JoinedStr():  # some Pythons pad one with empty pieces
             fields["values"] = [each for each in node.values if getattr(each, "value", 1) != ""]
-        case ast.keyword(arg=str(name)) | ast.Assign(targets=[ast.Name(id=name)]):
+        case (
+            ast.keyword(arg=str(name))
+            | ast.Assign(targets=[ast.Name(id=name) | ast.Attribute(attr=name)])
+            | ast.AnnAssign(target=ast.Name(id=name) | ast.Attribute(attr=name))
+        ):
             fields["value"] = _unless_credential(name, node.value)
         case ast.Dict():
             names = [getattr(key, "value", None) for key in node.keys]
@@ -159,6 +163,6 @@ def _fields(node: ast.AST) -> dict[str, Any]:
     return fields
 
 
-def _unless_credential(name: object, value: ast.expr) -> ast.expr | None:
+def _unless_credential(name: object, value: ast.expr | None) -> ast.expr | None:
     is_text = isinstance(value, ast.Constant) and isinstance(value.value, str | bytes)
     return None if is_text and isinstance(name, str) and is_credential(name) else value

@@ -11,6 +11,7 @@ from __future__ import annotations
 import dis
 import inspect
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
@@ -29,6 +30,7 @@ _NO_RESULT = (
     "MAKE_C",
 )
 _NO_OPERAND = ("LOAD_", "PUSH_NULL", "BUILD_")
+_ENTERING = ("BEFORE_WITH", "BEFORE_ASYNC_WITH", "LOAD_SPECIAL")
 _NO_NEXT = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_", "RERAISE")
 
 
@@ -79,7 +81,9 @@ class Uses:
     reads: dict[Path, None] = field(default_factory=dict)  # a set that keeps its order
     writes: list[Path] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    entered: list[Path] = field(default_factory=list)  # by `with`
     rebound: set[str] = field(default_factory=set)  # variables that are given another value
+    loose: set[str] = field(default_factory=set)  # attributes of what has no path, such as a local
     texts: set[str] = field(default_factory=set)  # its string constants
 
 
@@ -118,16 +122,21 @@ class _Stepper:
         for op in dis.get_instructions(self._code):
             if not falls_through:
                 self._stack = at_targets.get(op.offset, [])
+            else:
+                self._stack = _either(self._stack, at_targets.get(op.offset))
             if op.opcode in dis.hasjrel:
                 before = list(self._stack)
                 self._any_other(op, jump=True)
-                at_targets[op.argval], self._stack = self._stack, before
+                at_targets[op.argval] = _either(self._stack, at_targets.get(op.argval))
+                self._stack = before
             if op.opname not in ("EXTENDED_ARG", "PRECALL"):
                 self._step(op)
             falls_through = not op.opname.startswith(_NO_NEXT)
 
     def _step(self, op: dis.Instruction) -> None:
         name, value, stack = op.opname, op.argval, self._stack
+        if name in _ENTERING and isinstance(top := self._top(), Path):
+            self._uses.entered.append(top)
         if name in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             self._any_other(op)
             self._replace_top(Path("global", value))
@@ -140,6 +149,8 @@ class _Stepper:
             stack.append(Constant(value))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             path = self._longer(self._top(), Step(True, value))
+            if path is None:
+                self._uses.loose.add(value)
             self._any_other(op, operands=1)
             self._replace_top(path)
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and op.argrepr == "[]"):
@@ -245,6 +256,14 @@ class _Stepper:
     def _pop(self, count: int) -> list[Operand]:
         """An exception handler begins on a stack that is not known, so this may run short."""
         return [self._stack.pop() if self._stack else None for _ in range(count)][::-1]
+
+
+def _either(stack: list[Operand], other: list[Operand] | None) -> list[Operand]:
+    """The stack where two branches meet, as after `key or "default"`: only what both have."""
+    if other is None:
+        return stack
+    pairs = zip_longest(reversed(stack), reversed(other))
+    return [one if one is another else None for one, another in pairs][::-1]
 
 
 def _key_step(key: Operand) -> Step:

@@ -2,22 +2,24 @@
 
 To take a setting for a counter would let a stale answer through, so only what is plain to see
 counts: writes in the functions that the job names, to values that can be reached by name. A method
-that is never named, such as `__init__`, writes nothing here.
+that the job is not seen to call, such as a setter, writes nothing here.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Collection, MutableMapping
+from collections.abc import Collection, Iterable, MutableMapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..objects import ABSENT, instance_dict, is_a
+from ..objects import ABSENT, class_attribute, instance_dict, is_a
 from .program import Bound, Place, Program, Scope
 from .uses import ANY, Call, Constant, Operand, Path, Step
 
 _ADDING = {"add", "append", "appendleft", "extend", "extendleft", "insert", "setdefault", "update"}
+_AROUND_A_BLOCK = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 _CONTAINERS = (dict, list, set, deque, bytearray)
+_PLAIN = (str, bytes, int, float)
 _STORES = (*_CONTAINERS, MutableMapping)
 
 
@@ -64,17 +66,50 @@ class Writes:
         for path in uses.reads:
             if callable(value := self._program.follow(scope, path)[-1].value):
                 self._pending.append(Bound(value, (), {}))
+        for path in uses.entered:
+            manager = self._value(scope, path)
+            self._methods(type(manager), _AROUND_A_BLOCK, manager)
+        if "__class__" in scope.cells and bound.args:  # it uses `super()`
+            for base in type(bound.args[0]).__mro__:
+                self._methods(base, [function.__code__.co_name], bound.args[0])
+
+    def _methods(self, kind: type, names: Iterable[str], instance: object) -> None:
+        """Look at methods that are called without being named."""
+        for name in names:
+            if self._program.owns_function(method := class_attribute(kind, name)):
+                self._pending.append(Bound(method, (instance,), {}))
 
     def _call(self, scope: Scope, call: Call) -> None:
         path = call.function
         if path.steps and path.steps[-1].is_attribute and path.steps[-1].key in _ADDING:
             for holder in self._holders(scope, path):
-                if is_a(holder, _CONTAINERS):
-                    self._add(holder, *(_keys_added(call) if is_a(holder, dict) else [ANY]))
+                if is_a(holder, dict):
+                    self._add(holder, *self._keys_added(scope, call, holder))
+                elif is_a(holder, _CONTAINERS):
+                    self._add(holder, ANY)
         if callable(function := self._value(scope, path)):
             args = tuple(self._value(scope, each) for each in call.args)
             kwargs = {name: self._value(scope, each) for name, each in call.kwargs.items()}
             self._pending.append(Bound(function, args, kwargs))
+            if is_a(function, type):
+                self._methods(function, ["__init__"], ABSENT)
+
+    def _keys_added(self, scope: Scope, call: Call, holder: dict[Any, Any]) -> list[Any]:
+        """The keys that `setdefault` or `update` gives to a dict."""
+        if not call.args:
+            return list(call.kwargs)
+        first, last = call.args[0], call.args[-1]
+        if not isinstance(first, Constant):
+            return [ANY]
+        if isinstance(first.value, dict):
+            return [*first.value, *call.kwargs]
+        if call.function.steps[-1].key != "setdefault":
+            return [ANY]
+        default = last.value if isinstance(last, Constant) else self._value(scope, last)
+        held = dict.get(holder, first.value, default)
+        is_default = held is default or (type(held) is type(default) in _PLAIN and held == default)
+        # Any other value was not put there by the job, but chosen in place of the default.
+        return [first.value] if is_default or default is ABSENT else []
 
     def _value(self, scope: Scope, operand: Operand) -> Any:
         if isinstance(operand, Path):
@@ -90,6 +125,8 @@ class Writes:
             return
         last = path.steps[-1]
         for holder in self._holders(scope, path):
+            if last.key is ANY:  # with a named key, that method would seem to change every key
+                self._methods(type(holder), ["__setitem__"], holder)
             if place := self._program.step(holder, last):
                 self._add(place.holder, place.key)
             elif last.is_attribute and is_a(holder, ModuleType):
@@ -115,12 +152,3 @@ class Writes:
 
     def _add(self, holder: object, *keys: object) -> None:
         self._keys.setdefault(id(holder), set()).update(keys)
-
-
-def _keys_added(call: Call) -> list[Any]:
-    """The keys that `setdefault` or `update` gives to a dict."""
-    if not call.args:
-        return list(call.kwargs)
-    if not isinstance(first := call.args[0], Constant):
-        return [ANY]
-    return [*first.value, *call.kwargs] if isinstance(first.value, dict) else [first.value]

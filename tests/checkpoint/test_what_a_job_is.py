@@ -1,0 +1,218 @@
+"""The finer points of what counts as a change, tried in this process since that is quick.
+
+In a program, «a|b» stands for a before an edit and b after it.
+"""
+
+import os
+import sys
+import time
+from types import ModuleType
+
+import pandas
+import pytest
+from test_changed_jobs import in_run
+
+from runpool import Checkpoint, sync
+from runpool._checkpoint.job.fingerprint import fingerprint
+
+HEAD = "import collections, contextvars, dataclasses, functools, logging, os, typing\n"
+HEAD += "import httpx, numpy, pandas, pydantic, requests\n"
+
+CHANGES = {
+    "a key that may be either": "D = {'a': «1|2», 'b': 0}\njob = lambda p: str(D[p or 'b'])",
+    "a key that is chosen": "D = {'a': «1|2», 'b': 0}\njob = lambda p: D['a' if p else 'b']",
+    "a write that may go elsewhere": """
+        D = {'model': «1|2»}
+        def job(p): (p or D)[p] = D['model']
+        """,
+    "a key that has a default": """
+        def ask(p, options):
+            options.setdefault('temperature', 0)
+            return dict(options)
+        job = functools.partial(ask, options={«|'temperature': 1»})
+        """,
+    "a key that has a named default": """
+        DEFAULT, OPTIONS = 0, {'temperature': «1|2»}
+        def job(p): return OPTIONS.setdefault('temperature', DEFAULT)
+        """,
+    "an item's method": """
+        @dataclasses.dataclass
+        class Task:
+            def prompt(self): return '«a|b»'
+        def job(task): return task.prompt()
+        """,
+    "what an item's method reads": """
+        MODEL = '«a|b»'
+        class Task(typing.NamedTuple):
+            @property
+            def model(self): return MODEL
+            def run(self): return self.model
+        job = Task.run
+        """,
+    "a method of an item's part": """
+        class Page(pydantic.BaseModel):
+            def render(self): return '«a|b»'
+        def job(pages): return [page.render() for page in pages]
+        """,
+    "a variable with a prefix": """
+        os.environ['APP_MODEL'] = '«a|b»'
+        def setting(name): return os.environ[f'APP_{name}']
+        def job(p): return setting('MODEL')
+        """,
+    "a registered function": """
+        render = functools.singledispatch(lambda p: p)
+        render.register(str, lambda p: '«a|b»')
+        def job(p): return render(p)
+        """,
+    "a vectorized function": "f = numpy.vectorize(lambda p: «1|2»)\ndef job(p): return f(p)",
+    "a context variable": "M = contextvars.ContextVar('m', default=«1|2»)\njob = lambda p: M.get()",
+    "a dict's factory": "D = collections.defaultdict(lambda: «1|2»)\njob = lambda p: D[p]",
+    "a tuple's method": "job = («1|2»,).__getitem__",
+    "groups": "G = pandas.DataFrame({'a': [«1|2»]}).groupby('a')\njob = lambda p: G.get_group(p)",
+    "an adapter": "A = pydantic.TypeAdapter(«int|str»)\njob = lambda p: A.validate_python(p)",
+    "a quoted type": "class A(typing.TypedDict): x: '«int|str»'\njob = lambda p: A",
+    "a schema that is defined later": """
+        class Answer(pydantic.BaseModel): parts: list['Part']
+        class Part(pydantic.BaseModel): text: «int|str»
+        def job(p): return Answer.model_json_schema()
+        """,
+    "a quoted alias": """
+        Label = typing.Literal['«a|b»']
+        @dataclasses.dataclass
+        class Answer: label: 'Label | None'
+        def job(p): return Answer
+        """,
+    "a private default": "class A(pydantic.BaseModel): _m: int = «1|2»\njob = lambda p: A()._m",
+    "a setter": "class A: x = property(id, lambda self, x: «1|2»)\njob = lambda p: A()",
+    "a metaclass": """
+        class Meta(type):
+            def __getattr__(cls, name): return «1|2»
+        class A(metaclass=Meta): ...
+        def job(p): return A.model
+        """,
+    "what was set up before the batch": """
+        class Service:
+            def __enter__(self): self.model = MODEL
+            def ask(self, p): return vars(self)
+        MODEL, service = '«a|b»', Service()
+        job = service.__enter__() or service.ask
+        del MODEL
+        """,
+    "a key beside one that is set": """
+        class Options:
+            def __init__(self): self.kept = {}
+            def __setitem__(self, key, value): self.kept[key] = value
+        (options := Options())['model'] = '«a|b»'
+        def job(p):
+            options['last'] = p
+            return options.kept
+        """,
+    "a client's own attribute": """
+        class Api(httpx.Client):
+            def ask(self, p): return vars(self)
+        job = (api := Api()).ask
+        api.model = '«a|b»'
+        """,
+}
+
+RESUMES = {
+    "a subclass of httpx's client": """
+        class Api(httpx.Client):
+            def ask(self, p): return self.get('http://localhost')
+        reply = lambda _: httpx.Response(200)
+        job = Api(transport=httpx.MockTransport(reply), headers={'X-Id': '«1|2»'}).ask
+        """,
+    "a subclass of requests' session": """
+        class Api(requests.Session):
+            def ask(self, p): self.mount(p, None)
+        job = Api().ask
+        """,
+    "a subclass of a logger": """
+        log = type('Log', (logging.Logger,), {})('log')
+        def job(p): log.debug(p)
+        """,
+    "a default that is filled in": "D = {}\ndef job(p): D.setdefault('temperature', 0)",
+    "a tally": "tally = collections.Counter()\ndef job(p): tally.update(('calls', 'asks'))",
+    "a counter in a base class": """
+        class Base:
+            calls = 0
+            def ask(self, p): self.calls += 1
+        class Service(Base):
+            def ask(self, p): return super().ask(p)
+        job = Service().ask
+        """,
+    "a counter in a context manager": """
+        class Usage:
+            calls = 0
+            def __enter__(self): self.calls += 1
+            def __exit__(self, *error): ...
+        usage = Usage()
+        def job(p):
+            with usage: ...
+        """,
+    "a counter in a constructor": """
+        class Agent:
+            made = 0
+            def __init__(self): Agent.made += 1
+        def job(p): Agent()
+        """,
+    "a cache of a class of its own": """
+        class Cache:
+            def __init__(self): self.kept = {}
+            def __setitem__(self, key, value): self.kept[key] = value
+            def __contains__(self, key): return key in self.kept
+        cache = Cache()
+        def job(p):
+            if p not in cache: cache[p] = 1
+        """,
+    "keys written in place": """
+        def job(p):
+            api_key: str = '«a|b»'
+            job.password = '«a|b»'
+        """,
+    "a method that is not called": """
+        @dataclasses.dataclass
+        class Task:
+            def show(self): return '«a|b»'
+        def job(task): return task.upper()
+        """,
+}
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    def load(program, run):
+        (path := tmp_path / f"{run}.py").write_text(HEAD + in_run(run, program))
+        monkeypatch.setitem(sys.modules, "program", module := ModuleType("program"))
+        exec(compile(path.read_text(), path, "exec"), vars(module))
+        return module.job
+
+    monkeypatch.setenv("APP_MODEL", "")  # so that it is removed afterwards
+    return load
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_seen(change, load):
+    first, again, edited = (fingerprint(load(CHANGES[change], run)).whole for run in (1, 1, 2))
+    assert first == again != edited
+
+
+@pytest.mark.parametrize("resume", RESUMES)
+def test_a_job_is_the_same_after_it_has_run_and_when_it_is_made_again(resume, load):
+    stored = fingerprint(job := load(RESUMES[resume], 1)).stored()
+    job("a")
+    assert not fingerprint(job).changes_since(stored)
+    assert not fingerprint(load(RESUMES[resume], 2)).changes_since(stored)
+
+
+def test_a_tables_method_does_not_make_pandas_the_programs():
+    began = time.process_time()
+    one, other = (fingerprint(pandas.DataFrame({"a": [n]}).query).whole for n in (1, 2))
+    assert one != other and time.process_time() - began < 2
+
+
+def test_the_working_directory_is_no_password(tmp_path, monkeypatch):
+    monkeypatch.setenv("PWD", str(tmp_path))
+    kept = Checkpoint(tmp_path / "db")
+    sync.map_settled(os.stat, [tmp_path / "missing"], checkpoint=kept)
+    assert str(tmp_path / "missing") in next(kept.failures()).message
