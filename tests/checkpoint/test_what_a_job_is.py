@@ -6,8 +6,10 @@ In a program, «a|b» stands for a before an edit and b after it.
 import os
 import sys
 import time
+from functools import partial
 from types import ModuleType
 
+import numpy
 import pandas
 import pytest
 from test_changed_jobs import in_run
@@ -216,3 +218,18 @@ def test_the_working_directory_is_no_password(tmp_path, monkeypatch):
     kept = Checkpoint(tmp_path / "db")
     sync.map_settled(os.stat, [tmp_path / "missing"], checkpoint=kept)
     assert str(tmp_path / "missing") in next(kept.failures()).message
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda end: {str(n): numpy.full(8, n // 29_999 * end) for n in range(30_000)},
+        lambda end: {(n, "x"): n // 99_999 * end for n in range(100_000)},
+    ],
+    ids=["embeddings", "pairs as keys"],
+)
+def test_a_large_table_is_not_gone_through_value_by_value(make):
+    jobs = [partial(max, make(end)) for end in (1, 1, 2)]
+    began = time.process_time()
+    first, again, edited = (fingerprint(job).whole for job in jobs)
+    assert first == again != edited and time.process_time() - began < 2.5

@@ -53,6 +53,7 @@ _DEEPEST = 40  # levels that are gone into at once. What lies deeper waits its t
 _LONG = 1000  # characters, from which a text is worth remembering
 _SINGLE = (str, bytes, bytearray, numbers.Number, PurePath, UUID)
 _SINGLE_TIMES = (datetime.date, datetime.time, datetime.timedelta)
+_SORTABLE = ({str}, {int}, {bytes})
 _NAMESPACES = (SimpleNamespace, argparse.Namespace, partialmethod)
 _GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller, slice)
 
@@ -257,7 +258,11 @@ class Settings:
 
 
 def _can_be_sorted(values: Collection[Any]) -> bool:
-    return set(map(type, values)) in ({str}, {int}, {bytes})
+    kinds = set(map(type, values))
+    if kinds == {tuple} and len(set(map(len, values))) == 1:
+        columns = zip(*values, strict=True)
+        return all(set(map(type, column)) in _SORTABLE for column in columns)
+    return kinds in _SORTABLE
 
 
 def _texts_in(value: Any) -> list[str] | None:

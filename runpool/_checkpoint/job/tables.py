@@ -18,7 +18,7 @@ from operator import length_hint
 from typing import Any
 from uuid import UUID
 
-from ..objects import WRITTEN_IN_C, attribute_reader, tuple_fields
+from ..objects import WRITTEN_IN_C, attribute_reader, package_of, tuple_fields
 
 ROWS = 256  # that are taken at a time
 LEVELS = 3  # of records within records, that are split into columns
@@ -53,6 +53,10 @@ def columns(
         return None
     if kind in _PRINTABLE:
         return [("", list(map(str, rows)))]
+    if (package_of(kind), kind.__name__) == ("numpy", "ndarray"):  # such as embeddings
+        if any(row.dtype.kind not in "biufc" for row in rows):
+            return None
+        return [("", [(r.shape, r.dtype.str, hashlib.sha256(r.tobytes()).digest()) for r in rows])]
     if kind is tuple or tuple_fields(kind) is not None:
         rows = [dict(enumerate(tuple.__iter__(row))) for row in rows]
     elif is_own and all(
