@@ -27,7 +27,9 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _USER = re.compile(r"(?<=://)[^\s/]*@")
 _QUERY = re.compile(r"""(/[^\s/?#"'<>]*)[?#][^\s"<>]*[^\s"'<>),.]""")
 _SCHEME = re.compile(r"\b(Bearer|Basic) [\w.~+/=-]{8,}")
-_NAMED = re.compile(r"""(?<![\w-])([\w-]+)(["']?(?:=b?["']?|: ?b?["']))([^\s"'&,;]+)""")
+_NAMED = re.compile(r"""(?<![\w-])([\w-]+)(["']?(?:=b?["']?|: ?b?["']|, b["']))([^\s"'&,;]+)""")
+# Without quotes, only a name that is no ordinary word will do: "invalid token: expired".
+_HEADER = re.compile(r"""(?<![\w-])(Authorization|\w+-[\w-]+)(: (?:[A-Z][a-z]+ )?)([^\s"',;]+)""")
 _SHORTEST_SECRET = 6  # characters. A shorter one, such as "none", is too like an ordinary word.
 
 
@@ -65,5 +67,6 @@ _CLEANING: list[tuple[tuple[str, ...], re.Pattern[str], Any]] = [
     (("@",), _USER, ""),
     (("?", "#"), _QUERY, lambda found: found[1]),
     (("Bearer ", "Basic "), _SCHEME, r"\1 ***"),
-    (("=", "':", '":'), _NAMED, _masked),
+    (("=", "':", '":', "', b"), _NAMED, _masked),
+    (("-", "Authorization: "), _HEADER, _masked),
 ]

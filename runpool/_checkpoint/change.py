@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 from .._base.credentials import is_credential
@@ -12,6 +14,8 @@ from .checkpoint import Checkpoint, stored_by_id
 from .identity import digest
 from .job import format1
 from .job.fingerprint import Fingerprint, fingerprint
+from .job.program import Program
+from .objects import instance_dict
 
 _MOST_NAMED = 8  # changes, in a refusal
 
@@ -28,6 +32,12 @@ class Job:
         """Those that an error's message may repeat, the longest first."""
         names = os.environ.keys() - {"PWD"}  # which is the working directory
         found = {os.environ[name] for name in names if is_credential(name)}
+        # The job may never read the key that its client was made with.
+        function = Program(self._fn).innermost(self._fn)
+        own = function.__globals__ if type(function) is FunctionType else {}
+        for name, value in [*own.items(), *instance_dict(sys.modules.get("__main__")).items()]:
+            if type(name) is type(value) is str and is_credential(name):
+                found.add(value)
         found |= self._fingerprint.credentials if self._fingerprint else set()
         return sorted(found, key=len, reverse=True)
 

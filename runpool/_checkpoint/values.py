@@ -88,17 +88,33 @@ def _without_credentials(state: dict[str, Any], is_request: bool) -> dict[str, A
         state["headers"] = headers = headers.copy()
         for name in [name for name in headers if _is_secret(name, is_request)]:
             del headers[name]
+        if "location" in headers:
+            headers["location"] = _bare_url(headers["location"])
     for name in ("cookies", "_cookies"):
         if state.get(name) is not None:
             state[name] = type(state[name])()
     if "hooks" in state:  # requests keeps a digest's password in one
         state["hooks"] = {event: [] for event in state["hooks"]}
     if (url := state.get("url")) is not None:
-        parts = urlsplit(str(url))
-        query = [each for each in parts.query.split("&") if not is_credential(each.split("=")[0])]
-        bare = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="&".join(query))
-        state["url"] = url if bare == parts else type(url)(bare.geturl())
+        state["url"] = _bare_url(url)
     return state
+
+
+def _bare_url(url: Any) -> Any:
+    """It is of the same class, without its user or any parameter that is a credential."""
+    try:
+        parts = urlsplit(str(url))
+    except ValueError:  # a server may send anything as a location
+        return url
+    query = [each for each in parts.query.split("&") if not _is_secret_parameter(each)]
+    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="&".join(query))
+    return url if bare == parts else type(url)(bare.geturl())
+
+
+def _is_secret_parameter(parameter: str) -> bool:
+    """In a URL, a bare `key` is usually an API's, and a signature lets anyone in."""
+    name = parameter.partition("=")[0]
+    return is_credential(name) or name.lower() in ("key", "sig") or "signature" in name.lower()
 
 
 def _is_secret(header: str, is_request: bool) -> bool:

@@ -1,0 +1,44 @@
+"""Credentials that a failure or a response carries in a less obvious place."""
+
+import httpx
+import pytest
+
+from runpool import Checkpoint, sync
+from runpool._base.credentials import without_credentials
+
+SERVICE_API_KEY = "hunter-one"
+
+
+@pytest.mark.parametrize("version", [None, 1])
+def test_a_key_that_the_job_does_not_read_itself(version, tmp_path):
+    def ask(said):
+        raise ValueError(f"{said} is revoked")
+
+    kept = Checkpoint(tmp_path / "db", version=version)
+    sync.map_settled(ask, [SERVICE_API_KEY], checkpoint=kept)
+    assert next(kept.failures()).message == "*** is revoked"
+
+
+@pytest.mark.parametrize(
+    "text", ["x-api-key: hunter2", "Authorization: Token hunter2", "[(b'x-api-key', b'hunter2')]"]
+)
+def test_a_header_in_a_message(text):
+    assert without_credentials(text) == text.replace("hunter2", "***")
+
+
+@pytest.mark.parametrize("text", ["Invalid token: expired", "missing ['password', 'email']"])
+def test_ordinary_words_stay_in_a_message(text):
+    assert without_credentials(text) == text
+
+
+@pytest.mark.parametrize("query", ["key", "sig", "X-Amz-Signature", "api_key"])
+def test_a_key_in_a_url_that_is_redirected_to(query, tmp_path):
+    def serve(request):
+        location = {"location": f"/new?page=2&{query}=hunter2"}
+        return httpx.Response(200) if request.url.query else httpx.Response(302, headers=location)
+
+    kept = Checkpoint(tmp_path / "db")
+    with httpx.Client(transport=httpx.MockTransport(serve), follow_redirects=True) as client:
+        sync.map_concurrent(client.get, ["http://localhost/old"], checkpoint=kept)
+    assert b"hunter2" not in kept.path.read_bytes()
+    assert next(kept.results())[1].url == "http://localhost/new?page=2"
