@@ -1,7 +1,7 @@
 # Each target makes its own virtual environment, and needs only Python 3.11+ and make.
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST_ARGS ?= -n 5 --dist worksteal
+PYTEST_ARGS ?= -n 4 --dist worksteal
 
 .PHONY: demo test lint bench redis-server postgres clean
 .PRECIOUS: $(VENV)-%/ready

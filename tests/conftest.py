@@ -66,12 +66,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         given = item.callspec.indices if hasattr(item, "callspec") else {}
         varied = LOOPS | ({"way"} if "backend" in given else set())
+        varied |= {name for mark in item.iter_markers("turns") for name in mark.args}
         params = [item.callspec.params[name] for name in given if name not in varied]
         tests[item.nodeid.partition("[")[0]][tuple(map(id, params))].append(item)
     kept = set()
     for name, cases in tests.items():
         for number, alike in enumerate(cases.values(), zlib.crc32(name.encode()) + int(turn)):
-            is_cheap = len(cases) == 1 and "clock" in alike[0].fixturenames
+            is_cheap = (
+                len(cases) == 1 and len(alike) <= len(BACKENDS) and "clock" in alike[0].fixturenames
+            )
             turns = 1 if is_cheap else min(len(alike), MOST_TURNS)
             kept.update(alike[number % turns :: turns])
     items[:] = [item for item in items if item in kept]

@@ -213,7 +213,6 @@ class Moves(Books):
             state = CANCELLED if error is None or isinstance(error, JobCancelled) else FAILED
         if self.listener is not None:
             self.listener.ended(ticket, state, now)
-        ticket.attempt -= state == FAILED and ticket.attempt > 1  # the next one never came
         self._end(ticket, state, error, now)
         ticket.submitter.on_changed(ticket)
 

@@ -243,6 +243,7 @@ class Submitter(Counted):
     """
 
     has_input = False  # whether it is a map with items that it has yet to read
+    maps_a_wrapper = False  # whether each of its jobs is just a call of another limiter
     is_direct = False  # whether its tickets are those of callers, in no map or queue of its own
 
     def __init__(

@@ -129,7 +129,7 @@ class Circuit:
         self._turns, self._served_at = self._turns + (self._turns < self._failures), now
         if self.waiting:
             while (entry := self.waiting.unanswered.first()) and entry[0] < self.scope.served:
-                self._answer(entry[2], now, is_certain=True)
+                self._answer(entry[2], now)
             self._bring_back(now, freely=False)
 
     # Opening and closing
@@ -226,9 +226,9 @@ class Circuit:
         self.waiting.put(ticket, is_answered=ticket.call_number < self.scope.served)
         self._review_by(now + MOMENT)
 
-    def _answer(self, ticket: Ticket, now: float, *, is_certain: bool) -> None:
+    def _answer(self, ticket: Ticket, now: float) -> None:
         ticket.failures.overtaken()
-        if ticket.failures.count(now, is_certain=is_certain):
+        if ticket.failures.count():
             self._moves.remove(ticket, own_error(ticket), now)
         else:
             self.waiting.put(ticket, is_answered=True)
@@ -286,8 +286,15 @@ class Circuit:
             return False
         if not all(each.failures.is_suspect for each in self.waiting):
             return True
+        if (
+            self.tuning is not None
+            and self.waiting.unanswered.size
+            and now < self.tuning.patient_until
+        ):
+            self._review_by(self.tuning.patient_until)
+            return True
         for ticket in list(self.waiting.unanswered):
-            self._answer(ticket, now, is_certain=False)
+            self._answer(ticket, now)
         self._bring_back(now, freely=True)
         return False
 
@@ -360,6 +367,8 @@ class Circuit:
     def _stop_waiting(self, now: float) -> None:
         self._tools.holds.end(self.scope, ("outage",), now)
         self.probe, self._probes, self._waiting_since = None, 0, math.inf
+        if self.tuning is not None:
+            self.tuning.served_at = now  # this silence was no quota's
         if self.is_open or self.is_unknown:  # else the next jobs to fail have their own shares
             self._gave_up_at = min(self._gave_up_at, now)
         if self.is_open:
@@ -375,7 +384,11 @@ class Circuit:
             if self.is_open or ticket.attempt > (failures := ticket.failures).attempts:
                 self._moves.remove(ticket, self._last_error(ticket), now)
             else:  # it has yet to have all the calls that its `Retry` allows
-                failures.is_suspect, failures.owes, failures.used = True, False, ticket.attempt - 1
+                failures.is_suspect, failures.owes, failures.counted = (
+                    True,
+                    False,
+                    ticket.attempt - 1,
+                )
                 failures.returns_at = failures.due
                 self.waiting.put(ticket, is_answered=True)
         self._bring_back(now, freely=True)

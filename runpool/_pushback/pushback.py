@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import count
 from random import Random
 
-from .._admission.records import BACKING_OFF, FAILED, HELD, SUCCEEDED, Scope, Ticket
+from .._admission.records import BACKING_OFF, FAILED, HELD, SUCCEEDED, KeyState, Scope, Ticket
 from .._admission.scheduler import Scheduler
 from .._values.events import Event
 from .._values.pushback import GIVE_UP, Breaker
@@ -67,13 +67,14 @@ class Pushback:
         """
         now, failures = self._scheduler.clock.now(), ticket.failures
         failures.call_number = ticket.call_number = ticket.call_number or self._next_number()
-        own = self._own_circuit(ticket, wait or 0, now)
+        own = self._own_circuit(ticket)
         circuits = self._circuits(ticket)
         was_open = any(each.is_open for each in circuits)
         is_probe = any(each.probe is ticket for each in circuits)
         own.failed(ticket, failures.error, wait, now)
         if wait is not None and wait > LONGEST_PAUSE:
             own.ban(wait, now)
+            _remember(own.scope, now + wait)
             return FAILED
         is_first_wait = False  # then every call in flight may be refused, by a healthy server
         if wait is None or not failures.is_alone:
@@ -101,15 +102,15 @@ class Pushback:
             failures.owes |= counts_now
         if is_overtaken and wait is None:
             failures.overtaken()
-        if counts_now and failures.count(now, is_certain=is_overtaken):
+        if counts_now and failures.count():
             return FAILED
         return BACKING_OFF if is_direct or (is_first_wait and not is_open) else HELD
 
-    def _own_circuit(self, ticket: Ticket, wait: float, now: float) -> Circuit:
+    def _own_circuit(self, ticket: Ticket) -> Circuit:
         wider = self._wider_circuit(ticket)
         if (key := ticket.key_state) is None:
             return wider
-        own, key.keep_until = self._circuit(key), max(key.keep_until, now + max(GIVE_UP, wait))
+        own = self._circuit(key)
         has_answered = key.succeeded or hash(key.key) in self._answered_keys
         own.parent, own.is_unknown = wider, not has_answered and self._total.succeeded > 0
         return own
@@ -118,6 +119,7 @@ class Pushback:
         number, wider = ticket.call_number, own.parent
         if is_news := not ticket.failures.is_suspect and number > own.scope.served:
             own.add_to_row(number, number, now)
+        _remember(own.scope, now + GIVE_UP)
         # A key counts once for its limiter, and not at all if others have been served meanwhile.
         if wider and (wider.probe is ticket or (is_news and own.row_from > wider.scope.served)):
             wider.failed(ticket, ticket.failures.error, None, now)
@@ -209,6 +211,7 @@ class Pushback:
         tuning.is_paced = (next_start := tuner.next_start) > now
         if next_start != scope.opens_at and not circuit.is_open:
             circuit.update_gate(now)
+            _remember(scope, next_start)
             if next_start >= now + LONG:
                 self.holds.explain(scope, "pace", "it refuses any quicker pace", next_start, now)
 
@@ -246,3 +249,9 @@ class Pushback:
         for each in [scope, *self._total.submitters] if scope is self._total else [scope]:
             if each.notes is not None:
                 each.notes.resume(now)
+
+
+def _remember(scope: Scope, until: float) -> None:
+    """A key is otherwise forgotten as soon as it has no job."""
+    if isinstance(scope, KeyState):
+        scope.keep_until = max(scope.keep_until, until)

@@ -1,8 +1,8 @@
 """Tells a scope's `Tuner` about its tickets, and which of their failures it may learn from.
 
 A bad item can fail just as an overloaded server makes a good one fail, and must not lower the limit
-for long. Only a retry that succeeds shows that the server was at fault. So once a retry has failed,
-and until another succeeds, the failures of retries teach nothing and the limit is cut at most once.
+for long. Only a retry that succeeds shows that the server was at fault. So of retries that fail in
+a row only the first is heard of, and after a few of them the limit is cut at most once more.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from .._values.pushback import Adaptive
 from .tuner import Tuner
 
 MARGIN = 2  # a job may fail this many times as often, and as long, as any that then succeeded
+DOUBT = 3  # retries that fail in a row
 
 
 class Tuning:
@@ -23,7 +24,7 @@ class Tuning:
         self._give_up, self.served_at = give_up, now
         self.patience = 0.0  # seconds for which a server that serves nobody may be renewing a quota
         self._has_failed = False  # since then
-        self._in_doubt = False  # whether the latest retry to end has failed
+        self._failed_retries = 0  # since one succeeded
         self._key_served: int | None = None  # hashes, so that no key is kept alive
         self._key_failed: int | None = None
 
@@ -32,14 +33,18 @@ class Tuning:
         """The search draws refusals on purpose. A cut shows that it has, before any retry does."""
         return MARGIN * max(self._most_failures, self.tuner.has_cut)
 
+    @property
+    def patient_until(self) -> float:
+        return self.served_at + self.patience
+
     def started(self, ticket: Ticket, now: float) -> None:
         self.tuner.weigh(self.scope.size(ticket))
         self.calls[ticket] = self.tuner.started(now, self.scope.load)
 
     def served(self, ticket: Ticket, now: float) -> None:
         if is_retry := ticket.attempt > 1:
-            self._in_doubt = False
-            self._most_failures = max(self._most_failures, ticket.failures.used + 1)
+            self._failed_retries = 0
+            self._most_failures = max(self._most_failures, ticket.failures.counted + 1)
         if self._has_failed:
             self._has_failed, silence = False, now - self.served_at
             self.patience = min(max(self.patience, MARGIN * silence), self._give_up)
@@ -54,13 +59,13 @@ class Tuning:
         if ticket not in self.calls or ticket.started is None or not self._is_about(ticket):
             return
         timed_out, is_retry = isinstance(error, TimeoutError), ticket.attempt > 1
-        if wait is None and is_retry and self._in_doubt:
+        self._failed_retries += is_retry
+        if wait is None and is_retry and self._failed_retries > 1:
             return
         # With no retry to tell, an item that hangs is known by the others' being served quickly.
         if timed_out and not may_retry and self.tuner.is_a_hang(now - ticket.started):
             return
-        self._in_doubt |= is_retry
-        needs_proof = wait is None and may_retry and self._in_doubt
+        needs_proof = wait is None and may_retry and self._failed_retries >= DOUBT
         self.tuner.refused(self.calls.pop(ticket), now, wait, timed_out, needs_proof)
 
     def drop(self, ticket: Ticket) -> None:

@@ -21,6 +21,7 @@ from .._admission.records import (
     PENDING,
     RUNNING,
     SUCCEEDED,
+    Submitter,
 )
 from .._admission.scheduler import Scheduler
 from .._base import checks, waits
@@ -33,7 +34,7 @@ from .._values.options import DEFAULT_OPTIONS, JobOptions
 from .._values.retry import Retry
 from .attempt import finish_raised
 from .guard import new_guard
-from .job import Exchange, JobRecord, Source, running
+from .job import Exchange, JobRecord, running
 from .stepping import Steps
 
 
@@ -56,14 +57,12 @@ class Call(JobRecord):
     def on_held(self) -> None:
         outer: Any = self.outer
         if self.state == HELD and outer.state == RUNNING and outer not in outer.submitter.away:
-            outer.submitter.scheduler.step_aside(outer)
+            outer.scheduler.step_aside(outer)
 
     def on_released(self) -> None:
         outer: Any = self.outer
         if self.state == HELD:
-            outer.submitter.scheduler.come_back(
-                outer, lambda _: self.submitter.scheduler.rejoin(self)
-            )
+            outer.scheduler.come_back(outer, lambda _: self.scheduler.rejoin(self))
 
     def refusal(self) -> Exception | None:
         if self.may_wait:
@@ -88,8 +87,11 @@ class Callers:
         self._decides_late = scheduler.limits.answers_later and bounded
         self._undecided: set[Call] = set()  # if it decides late: those pending that may not wait
         changed = self._note_and_wake if self._decides_late else _wake
-        self._submitter = Source(
-            scheduler, on_granted=changed, on_changed=changed, clock_watcher=self._clock_watcher
+        self._submitter = Submitter(
+            scheduler.total,
+            on_granted=changed,
+            on_changed=changed,
+            clock_watcher=self._clock_watcher,
         )
         self._submitter.is_direct = True
         scheduler.attach(self._submitter)
@@ -130,7 +132,9 @@ class Callers:
         scheduler, outer = self.scheduler, running.get()
         if scheduler.limits.key_rules.limits_keys:
             scheduler.limits.require_key(options)
-        job = Call(self._submitter, None if outer is None else outer[1], options, fn, args)
+        job = Call(
+            scheduler, self._submitter, None if outer is None else outer[1], options, fn, args
+        )
         job.may_wait = (
             may_wait and not self._decides_late and self._submitter.pending < self._max_pending
         )
@@ -143,7 +147,7 @@ class Callers:
             if outer is not None:
                 caller, source = outer[0], outer[0].submitter
                 job.outer = caller.outer if source.is_direct else caller
-                job.lends_place = source.maps_a_wrapper and source.scheduler.loop is scheduler.loop
+                job.lends_place = source.maps_a_wrapper and caller.scheduler.loop is scheduler.loop
             job.submit(False, kwargs)
             if self._decides_late:
                 self._note(job)

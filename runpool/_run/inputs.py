@@ -76,7 +76,9 @@ class AsyncReader:
         pool, outer_job = self._pool, running.get()
         async with pool.membership() as guard:
             self.task = guard.task
-            reading = JobRecord(pool.submitter, None, DEFAULT_OPTIONS, self._read, (outer_job,))
+            reading = JobRecord(
+                pool.scheduler, pool.submitter, None, DEFAULT_OPTIONS, self._read, (outer_job,)
+            )
             await Steps(reading, guard, context=copy_context())
 
     async def _read(self, outer_job: Any) -> None:

@@ -60,7 +60,8 @@ class Keeper:
             if job.state == SUCCEEDED:
                 store.add_result(job.index, job.value)
             elif job.state == FAILED and is_outcome(error) and not isinstance(error, _NO_FAILURE):
-                store.add_failure(job.index, error, job.attempt)
+                # One that fails as it waits has not had the attempt that it waited for.
+                store.add_failure(job.index, error, max(job.attempt - (job.started is None), 1))
             elif job.state in (FAILED, REJECTED):
                 store.pass_over(job.index)
         except BaseException as fault:

@@ -19,13 +19,14 @@ import anyio.abc
 from .._admission import deadlock
 from .._admission.alarm import ClockWatcher
 from .._admission.limits import LocalLimits
+from .._admission.records import Submitter
 from .._admission.scheduler import Scheduler
 from .._base import waits
 from .._base.loops import Task, protected
 from .._base.raising import add_notes, reraise, without_cancellation
 from .._values.pushback import Adaptive, cap_or_adaptive
 from .guard import Guard, new_guard
-from .job import Source, new_scheduler
+from .job import new_scheduler
 from .workers import Workers
 
 
@@ -66,8 +67,8 @@ class Pool:
         self._source = source
         self.scheduler = scheduler or new_scheduler(LocalLimits(), private=True)
         self.workers = Workers(self, source)
-        self.submitter = Source(
-            self.scheduler,
+        self.submitter = Submitter(
+            self.scheduler.total,
             None,
             weighted=weighted,
             on_granted=self.workers.assign,

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
 
+from .._admission.records import Submitter
 from .._admission.scheduler import Scheduler
 from .._pushback.pushback import Pushback
-from .job import Source
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -36,7 +36,8 @@ def is_bar(value: object) -> bool:
 class Bar:
     def __init__(
         self,
-        counts: Source,
+        scheduler: Scheduler,
+        counts: Submitter,
         limiters: tuple[object, ...],
         items: Any,
         label: Progress,
@@ -63,7 +64,7 @@ class Bar:
 
         self._tqdm, self._counts, self._resumed = Quiet, counts, resumed
         self._schedulers = [
-            counts.scheduler,
+            scheduler,
             *(each for each in limiters if isinstance(each, Scheduler)),
         ]
         self._label = label if isinstance(label, str) else None
@@ -104,7 +105,7 @@ class Bar:
         batch = self._counts
         resumed = self._resumed()  # as tqdm's `initial`, they are no part of the rate
         done = batch.settled + resumed
-        caps = [(batch, batch.cap), (batch.total, batch.scheduler.limits.cap)]
+        caps = [(batch, batch.cap), (batch.total, self._schedulers[0].limits.cap)]
         named = {
             "resumed": resumed,
             "failed": batch.failed + batch.rejected,

@@ -203,7 +203,7 @@ class QueueEngine:
                 f"the queue holds its max_pending of {self._max_pending} waiting jobs: "
                 "use 'await queue.put(...)' to wait for room",
             )
-        job = QueueJob(submitter, self._count, options, fn, args, copy_context())
+        job = QueueJob(self.scheduler, submitter, self._count, options, fn, args, copy_context())
         job.engine, job.name, job.tell_group, job.traceback = self, name, None, None
         self._count += 1
         if name is not None:

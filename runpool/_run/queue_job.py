@@ -68,18 +68,18 @@ class QueueJob(JobRecord, Job[Any]):
         rank = -checks.priority(value)
         if self.state not in NOT_BEGUN:
             raise RuntimeError(f"priority can be set only while a job waits, and {self!r} is not")
-        self.submitter.scheduler.reprioritize(self, rank)
+        self.scheduler.reprioritize(self, rank)
 
     @property
     def started_at(self) -> float | None:
-        clock = self.submitter.scheduler.clock
+        clock = self.scheduler.clock
         return None if self.started is None else clock.on_loop(self.started)
 
     @property
     def time_left(self) -> float | None:
         if self.state != RUNNING or self.guard is None or self.guard.deadline == math.inf:
             return None
-        return max(self.guard.deadline - self.submitter.scheduler.loop.time(), 0)
+        return max(self.guard.deadline - self.scheduler.loop.time(), 0)
 
     def cancel(self) -> bool:
         return bool(self.engine.cancel([self], "the job was cancelled"))
@@ -95,7 +95,7 @@ class QueueJob(JobRecord, Job[Any]):
     async def wait(self) -> None:
         """Wait until the job is over."""
         if self.state not in ENDED:
-            loop = self.submitter.scheduler.loop
+            loop = self.scheduler.loop
             waiters = self.engine.awaited.setdefault(self, Waiters())
             await waiters.wait(loop, self.can_finish)
             await loop.checkpoint_if_cancelled()

@@ -84,7 +84,7 @@ def _step(
     request, reply = context.run(send, None), None
     while True:
         if job.charge is not None and job.charge.start is None:
-            job.submitter.scheduler.record_start(job)
+            job.scheduler.record_start(job)
         waited = request is not _RETURNED
         while request is not _RETURNED:
             if guard is not None:

@@ -60,7 +60,7 @@ class ThreadJob:
 
     def _started(self, job: Call) -> None:
         if job.state == RUNNING and job.charge is not None and job.charge.start is None:
-            job.submitter.scheduler.record_start(job)
+            job.scheduler.record_start(job)
 
     def _ended(self, error: BaseException | None, may_retry: bool = False) -> None:
         try:

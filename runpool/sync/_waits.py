@@ -48,7 +48,7 @@ def awaited_by(jobs: Sequence[JobRecord]) -> Iterator[None]:
     """Record that `jobs` wait for the current task, for the length of a block."""
     loop = current_loop()
     task = loop.task()
-    on_this_loop = [job.task for job in jobs if job.submitter.scheduler.loop is loop]
+    on_this_loop = [job.task for job in jobs if job.scheduler.loop is loop]
     waiting: dict[Task, _Errands] = {}
     for stand_in in filter(None, on_this_loop):
         errands = loop.waits[stand_in][0] if stand_in in loop.waits else _Errands(loop, stand_in)

@@ -77,7 +77,8 @@ class Witness:
                 each for each in before if (each == "running") == (event.run_time is not None)
             ]
         if event.kind == "failed" and name is None and event.run_time is None:
-            before = ["new"]  # a nameless job is a light one, which always fits once it is queued
+            # A nameless job is a light one, which always fits. But it may be given up on.
+            before = ["new" if job.attempt == 1 else "waiting"]
         if event.kind == "rejected":
             before = ["new" if event.wait_time is None else "waiting"]
         state = next((s for s in before if s == "new" or self.jobs[name, job.attempt, s]), None)

@@ -35,6 +35,8 @@ import runpool.httpx2
 from runpool import Adaptive, Breaker, Limiter, Rate, Rejected, Retry, for_each, sync
 from runpool.redis import RedisLimiter, StoreUnavailable
 
+pytestmark = pytest.mark.turns("package")
+
 QUICK = Retry(3, backoff=0)
 
 

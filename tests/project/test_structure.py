@@ -1,6 +1,7 @@
 """The rules in docs/architecture.md, checked against the source."""
 
 import ast
+import functools
 import pickle
 import re
 from graphlib import TopologicalSorter
@@ -72,12 +73,12 @@ def test_the_import_check_sees_into_subpackages():
     assert list(floors_imported("_base/deep/er.py", tree)) == ["_api", "sync", "redis"]
 
 
+@functools.cache
 def assigned(tree):
     """The fields that code assigns or deletes on objects other than `self`."""
-    for node in ast.walk(tree):
-        written = isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
-        if written and ast.unparse(node.value) != "self":
-            yield node.attr
+    fields = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    written = [node for node in fields if not isinstance(node.ctx, ast.Load)]
+    return {node.attr for node in written if ast.unparse(node.value) != "self"}
 
 
 SCHEDULER = ("_admission/scheduler.py", "_admission/moves.py")

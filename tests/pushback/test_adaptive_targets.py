@@ -26,6 +26,7 @@ TARGETS = {
 }
 
 
+@pytest.mark.turns("name")
 @pytest.mark.parametrize("name", TARGETS)
 def test_it_meets_its_targets(name):
     goodput, refused, latency = TARGETS[name]
@@ -44,7 +45,7 @@ def test_run_times_that_follow_the_items_are_not_taken_for_a_queue():
         shuffled = rng.sample(times, len(times))
         return play_times(times, Adaptive())[0] / play_times(shuffled, Adaptive())[0]
 
-    assert median(map(over_shuffled, range(1, 4))) < 1.5
+    assert median(map(over_shuffled, range(8))) < 1.5
 
 
 @pytest.mark.parametrize("most", [64, 200])

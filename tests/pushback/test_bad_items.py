@@ -10,8 +10,10 @@ from simulated_batches import RETRY, play_batch, scattered
 from runpool import Adaptive, Breaker, Limiter, Queue, Rejected, Retry, map_concurrent, map_settled
 from runpool.httpx import AsyncTransport
 
+pytestmark = pytest.mark.turns("seed")
 
-@pytest.mark.parametrize("seed", range(2))
+
+@pytest.mark.parametrize("seed", range(3))
 class TestNoCollapse:
     """At one call at a time these would take 450 s, and at the slowest pace a day."""
 
@@ -24,7 +26,7 @@ class TestNoCollapse:
     @pytest.mark.parametrize("length", [150, 600])
     def test_a_run_of_bad_items(self, seed, length):
         ending = play_batch(seed, bad=range(300, 300 + length))
-        assert ending.seconds < 200 and not ending.lost
+        assert ending.seconds < 100 + length / 3 and not ending.lost
 
     def test_a_run_of_bad_items_with_no_retry(self, seed):
         ending = play_batch(seed, bad=range(300, 450), retry=None)

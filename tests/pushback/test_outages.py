@@ -60,6 +60,7 @@ WAYS = {
 }
 
 
+@pytest.mark.turns("way")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("begins", "error"), [(3, DOWN), (0, DOWN), (3, None)])
 def test_a_batch_through_an_outage(way, begins, error):
@@ -308,6 +309,7 @@ async def test_a_server_that_always_names_a_long_wait_ends_the_batch(clock, way,
         )
 
 
+@pytest.mark.turns("way")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("hangs", [False, True])
 async def test_scattered_bad_items_end_with_their_own_errors_and_slow_little(clock, way, hangs):

@@ -189,6 +189,7 @@ async def test_a_key_that_has_answered_is_waited_for_though_it_was_idle(clock):
 # Refusals
 
 
+@pytest.mark.turns("seed")
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("renews", ["steadily", "each minute"])
 async def test_large_items_under_a_quota_of_tokens(clock, seed, renews):

@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import complaints
 
 FACES = [backend + way for backend in ("trio", "asyncio") for way in ("", "-stream", "-queue")]
 
 
+@pytest.mark.turns("work")
 @pytest.mark.parametrize("face", [*FACES, "sync"])
 @pytest.mark.parametrize("work", ["waits", "blocks", "races"])
 def test_ctrl_c(face, work):
@@ -29,7 +31,7 @@ def test_ctrl_c(face, work):
         ["MainThread"],
         0,
     )
-    assert errors == ""
+    assert complaints(errors) == ""
     if work != "races":
         assert report["seen"] == report["returned"]
         assert report["started"] == report["cleaned"] == list(range(10))

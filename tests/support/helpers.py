@@ -1,3 +1,4 @@
+import re
 from contextlib import asynccontextmanager, contextmanager
 
 import anyio
@@ -103,3 +104,8 @@ def idle(limit):
 
 def notes(error):
     return "\n".join(getattr(error, "__notes__", []))
+
+
+def complaints(stderr):
+    """All but asyncio's remarks on a slow step, which a busy machine draws under `-X dev`."""
+    return re.sub(r"Executing <.* took [\d.]+ seconds\n", "", stderr)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
-from helpers import echo, idle
+from helpers import complaints, echo, idle
 from redis_servers import wait_for
 
 import runpool
@@ -363,7 +363,7 @@ def test_a_soak_with_a_tiny_switch_interval(threads):
 def python(code):
     command = [sys.executable, "-X", "dev", "-W", "ignore::DeprecationWarning", "-c", code]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, complaints(done.stderr)) == (0, "")
     return done.stdout
 
 

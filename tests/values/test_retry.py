@@ -18,6 +18,7 @@ from runpool import (
     Limiter,
     Queue,
     Rate,
+    Rejected,
     Retry,
     RetryAfter,
     current_job,
@@ -206,7 +207,7 @@ async def test_a_map_reads_on_while_the_jobs_of_one_key_back_off(clock):
         ([OSError], KeyError(), 1),
         (lambda error: error.args == (1,), KeyError(1), 3),
         (lambda error: error.args == (1,), KeyError(2), 1),
-        (OSError, RetryAfter(1), 3),
+        (OSError, RetryAfter(1), 9),  # with the probes
         (OSError, RetryAfter(3600), 3),
         (Exception, RetryAfter(3601), 1),
         (BaseException, JobCancelled(), 1),
@@ -314,13 +315,18 @@ async def test_retry_after_pauses_a_map_that_has_no_limiter(clock):
     assert probe.times == [0, 6]
 
 
-async def test_retry_after_in_a_block_pauses_unless_it_is_above_an_hour(clock):
-    limit = Limiter()
-    for seconds in (3601, 3600):
+async def test_retry_after_in_a_block_pauses_or_above_an_hour_refuses(clock):
+    async def refused(seconds):
         with pytest.raises(RetryAfter):
             async with limit:
                 raise RetryAfter(seconds)
+
+    limit = Limiter()
+    await refused(3600)
     await limit.run(echo)
+    await refused(3601)
+    with pytest.raises(Rejected, match="asked to wait 3601 s"):
+        await limit.run(echo)
     assert now() == 3600
 
 

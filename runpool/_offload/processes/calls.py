@@ -136,7 +136,7 @@ def _jobs() -> Iterator[JobRecord]:
         job, index = found
         if job.state != RUNNING or job.index != index:  # this task has outlived it
             return
-        if not job.submitter.scheduler.loop.is_current():  # we are in its thread, on a new loop
+        if not job.scheduler.loop.is_current():  # we are in its thread, on a new loop
             return
         yield job
         found = job.context.get(running) if isinstance(job, Call) else None
