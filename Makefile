@@ -19,6 +19,8 @@ demo: EXTRAS = progress
 demo: $(VENV)-demo/ready
 	@set -f; $(VENV)-demo/bin/python examples/demo.py $$URLS
 
+# Hundreds of tests start a process, and none should have to compile the package again.
+test: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)-test/ready redis-server postgres
 	$(VENV)-test/bin/python -m pytest $(PYTEST_ARGS)
 

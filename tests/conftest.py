@@ -54,7 +54,7 @@ def two_backends(request):
 
 
 LOOPS = {"clock", "asyncio_clock", "real_clock", "two_backends", "backend"}
-MOST_TURNS = 4
+MOST_TURNS = 3  # as many as CI has runs
 
 
 def pytest_collection_modifyitems(items):

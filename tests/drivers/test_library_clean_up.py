@@ -64,6 +64,7 @@ def control_results():
     return {}
 
 
+@pytest.mark.turns("entry")
 @pytest.mark.parametrize(
     ("way", "entry"), [(way, entry) for way, (_, entries, _) in WAYS.items() for entry in entries]
 )
@@ -83,6 +84,7 @@ def test_cancelled_jobs_leave_nothing(name, way, entry, new_witness, loop_clock,
     assert left_by(runpools_way, entry) == control_results[case] == {}
 
 
+@pytest.mark.turns("entry")
 @pytest.mark.parametrize("entry", ["control", "map", "stream", "queue", "sync"])
 @pytest.mark.parametrize("name", ["psycopg", "redis"])
 def test_ctrl_c_leaves_nothing(name, entry, new_witness):
@@ -104,6 +106,7 @@ def test_ctrl_c_leaves_nothing(name, entry, new_witness):
 with_a_shared_client = pytest.mark.parametrize("entry", [e for e in ENTRIES if e != "sync"])
 
 
+@pytest.mark.turns("entry")
 @with_a_shared_client
 def test_hung_transactions_cost_the_healthy_ones_nothing(entry, postgres, loop_clock):
     """400 transactions of `databases` on ten connections, of which 16 hang and time out."""
@@ -140,6 +143,7 @@ def test_hung_transactions_cost_the_healthy_ones_nothing(entry, postgres, loop_c
     assert postgres.rows() == [item for item in range(400) if not hangs(item)]
 
 
+@pytest.mark.turns("entry")
 @with_a_shared_client
 def test_queries_that_timed_out_write_no_rows(entry, postgres, loop_clock):
     """psycopg in autocommit, where only cancelling the query on the server stops its write."""
@@ -159,6 +163,7 @@ def test_queries_that_timed_out_write_no_rows(entry, postgres, loop_clock):
     assert asyncio.run(main()) == {"running queries": 0, "open transactions": 0, "rows": 0}
 
 
+@pytest.mark.turns("entry")
 @with_a_shared_client
 def test_locks_are_released_after_a_timeout_in_a_command(entry, new_witness, loop_clock):
     async def main(witness):
