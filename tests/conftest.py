@@ -54,7 +54,7 @@ def two_backends(request):
 
 
 LOOPS = {"clock", "asyncio_clock", "real_clock", "two_backends", "backend"}
-MOST_TURNS = 3  # as many as CI has runs
+TURNS = 3  # as many as CI has runs. Cases that come by the dozen take more.
 
 
 def pytest_collection_modifyitems(items):
@@ -75,7 +75,7 @@ def pytest_collection_modifyitems(items):
             is_cheap = (
                 len(cases) == 1 and len(alike) <= len(BACKENDS) and "clock" in alike[0].fixturenames
             )
-            turns = 1 if is_cheap else min(len(alike), MOST_TURNS)
+            turns = 1 if is_cheap else min(len(alike), max(TURNS, len(alike) // TURNS))
             kept.update(alike[number % turns :: turns])
     items[:] = [item for item in items if item in kept]
 

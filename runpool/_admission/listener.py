@@ -2,7 +2,7 @@
 
 A scheduler has none until it needs one, so a limiter that uses no pushback pays nothing for it.
 Each method is called in the middle of a change. It may use `Moves` to `hold`, `release`, `recall`
-and `withdraw` tickets, and `Controls` to `move_cap` and `close_until`, but must not commit or call
+and `remove` tickets, and `Controls` to `move_cap` and `close_until`, but must not commit or call
 a user.
 """
 

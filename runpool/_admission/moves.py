@@ -78,7 +78,7 @@ class Moves(Books):
         self._mark_granted(self.order.pop(submitter))
         return True
 
-    def _release(self, ticket: Ticket, now: float) -> None:
+    def _free_slot(self, ticket: Ticket, now: float) -> None:
         """Undo `_grant`, and the `Limits.take` before it."""
         submitter, total = ticket.submitter, self.total
         self.limits.release(ticket, now)
@@ -197,7 +197,7 @@ class Moves(Books):
     def remove(self, ticket: Ticket, error: Exception | None, now: float) -> None:
         """End a ticket that has not begun. Its attempt has spent nothing."""
         if ticket.state == GRANTED:
-            self._release(ticket, now)
+            self._free_slot(ticket, now)
         elif ticket.state != NEW:
             self._leave_line(ticket, now)
             self.total.pending -= 1
@@ -243,7 +243,7 @@ class Moves(Books):
         """Put those of `tickets` that are GRANTED or ASKING back in their places."""
         for ticket in [each for each in tickets if each.state in (GRANTED, ASKING)]:
             if ticket.state == GRANTED:
-                self._release(ticket, now)
+                self._free_slot(ticket, now)
                 self.total.pending += 1
                 ticket.submitter.pending += 1
             else:

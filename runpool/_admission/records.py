@@ -13,6 +13,8 @@ A ticket's states. Only the scheduler moves it along an arrow.
                       v                                   |                       v
                     ASKING -------- Redis says yes -------+       SUCCEEDED, FAILED or CANCELLED
 
+The listener may also make a ticket HELD as it is submitted, or while it is WAITING.
+
 A grant is provisional. It is made in whichever task frees a slot, and some turns of the loop pass
 before the job's own task runs and begins it. If a pause, a lower cap or a cancellation comes in
 between, the grant is taken back in full, so "no job starts after that" holds without any await.
@@ -146,7 +148,7 @@ class Scope:
         self.opens_at = -math.inf  # `Controls`'s: the listener lets nothing start before this
         self.served = 0  # the listener's: the highest `call_number` that has been served
         self.is_broken = False  # the listener's: for `Statistics.breaker_open`
-        self.notes: Any = None  # the listener's
+        self.notes: Any = None  # the listener's: pushback keeps the scope's `Circuit` here
 
     @property
     def load(self) -> int:

@@ -249,7 +249,7 @@ class Scheduler(Moves):
         if pause is not None:
             self.controls.begin_pause(pause, ticket.key, now)
         if not (ticket.submitter.pending and self._hand_over_slot(ticket)):
-            self._release(ticket, now)
+            self._free_slot(ticket, now)
         if self.listener is not None:
             self.listener.ended(ticket, state, now)
         if state not in PENDING:

@@ -21,7 +21,7 @@ from weakref import WeakKeyDictionary
 
 from .._admission.controls import Controls
 from .._admission.moves import Moves
-from .._admission.records import IN_LINE, Scope, Submitter, Ticket
+from .._admission.records import IN_LINE, Counted, KeyState, Scope, Submitter, Ticket
 from .._base.errors import Rejected
 from .._base.line import Entry, is_in_line
 from .._base.raising import in_one_line, note
@@ -97,6 +97,7 @@ class Circuit:
             self.probe = None
         if self.waiting:
             self._review_by(now + MOMENT)
+        self._let_go()
 
     def failed(self, ticket: Ticket, error: Exception, wait: float | None, now: float) -> None:
         """A call has met the server's trouble. `wait` is what it named, if it refused."""
@@ -143,8 +144,8 @@ class Circuit:
             self._announce()
         if not self._give_up:
             self._stop_waiting(now)
-        elif self.waiting or any(self.scope.in_line()):
-            self._review_by(now + FIRST_GAP)
+        elif not isinstance(key := self.scope, KeyState) or len(key.tickets) > key.load:
+            self._review_by(now + FIRST_GAP)  # but a timer would keep an idle key alive
 
     def ban(self, seconds: float, now: float) -> None:
         """The server has named a wait that is too long to sit out."""
@@ -164,6 +165,7 @@ class Circuit:
         if len(self.waiting) > self.waiting.answered.size + self.waiting.unanswered.size:
             for ticket in [each for each, place in self.waiting.items() if place is None]:
                 self._release(ticket, now)
+        self._let_go()
 
     def resume(self, now: float) -> None:
         self._close(now)
@@ -181,8 +183,8 @@ class Circuit:
     # Holding
 
     def verdict(self, ticket: Ticket, now: float) -> Exception | bool | None:
-        """For a ticket that comes while it is open: its error, whether to hold it, or None if it
-        may go as the probe."""
+        """For a ticket that comes while it is open: its error, True to hold it, False to let it
+        wait in line while the calls in flight end, or None if it may go as the probe."""
         is_idle = not (self.waiting or self.probe)
         if now >= self._banned_until > -math.inf:
             self._close(now)
@@ -245,9 +247,16 @@ class Circuit:
 
     def _release(self, ticket: Ticket, now: float) -> None:
         self.waiting.discard(ticket)
-        if not self.waiting and self._timer is not None and not self.is_open:
-            self._moves.timers.cancel(self._timer)  # it would keep a key alive
+        self._let_go()
         self._moves.release(ticket, now)
+
+    def _let_go(self) -> None:
+        """A timer would keep a key alive, and an error its item."""
+        if not self.waiting and not self.is_open:
+            if self._timer is not None:
+                self._moves.timers.cancel(self._timer)
+            if not self.is_troubled:
+                self._error = None
 
     # Time
 
@@ -265,13 +274,23 @@ class Circuit:
                 self._review_by(self._opened_at + FIRST_GAP)
                 return
             self._hold_all(now)
-        if self.parent is not None and self.parent.is_open and not self.parent.has_given_up:
-            self._waiting_since = math.inf  # no key's wait runs out while its limiter probes
-        if self.waiting and (self.is_open or self._needs_probes(now)):
+        if self._cannot_probe(now):
+            self._waiting_since = math.inf  # the wait starts afresh with the next probe
+        if self.waiting and (self.is_open or self._review_closed(now)):
             self._probe_or_give_up(now)
 
-    def _needs_probes(self, now: float) -> bool:
-        """While it is closed: let go what may go, and say whether the rest wait for no news."""
+    def _cannot_probe(self, now: float) -> bool:
+        """Whether it is a key whose limiter does the probing, or the user has paused its probe."""
+        if self.parent is not None and self.parent.is_open and not self.parent.has_given_up:
+            return True
+        if self.probe is None or self.probe.state not in IN_LINE:
+            return False
+        paused = self.scope if isinstance(self.scope, KeyState) else self._moves.limits
+        until = max(paused.paused_until, self._moves.limits.paused_until)
+        return self.probe.submitter.paused or until > now
+
+    def _review_closed(self, now: float) -> bool:
+        """Let go what may go. Return whether the rest need a probe, since no other news is due."""
         self._review_by(now + HUNG)  # a queue that is paused, or a call that hangs, sends no word
         newest = next(self.scope.running(), None)
         # A map that has new jobs keeps none in line, but it does fill its places.
@@ -328,11 +347,14 @@ class Circuit:
 
     def _wait(self) -> float:
         """How long what is at stake is worth waiting for."""
-        shares = max(len(self.waiting) + bool(self.probe), 1)
+        shares, wider = max(len(self.waiting) + bool(self.probe), 1), self.parent or self
         if self.is_unknown:
             shares = 1
         elif self.is_open and self.waiting.has_more_behind():  # that would be rejected too
             shares = self._failures
+        elif wider.is_open or (self.parent and wider.is_troubled):  # no key is being served
+            assert isinstance(wider.scope, Counted)
+            shares = max(shares, wider.scope.pending + wider.scope.active)
         least = max(QUOTA_WAIT * self._was_refused, self.tuning.patience if self.tuning else 0)
         return min(self._give_up, max(least, shares * self._give_up / self._failures))
 

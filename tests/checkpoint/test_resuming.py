@@ -245,6 +245,7 @@ async def test_the_progress_bar_leaves_resumed_items_out_of_its_rate(clock, path
     assert "100/100" in line and "resumed=100" in line and "?job/s" in line
 
 
+@pytest.mark.turns("face")
 @pytest.mark.parametrize(("backend", "way"), WAYS)
 @pytest.mark.parametrize("face", ["map", "stream"])
 def test_every_job_that_returned_is_stored_wherever_the_cancellation_lands(

@@ -166,7 +166,7 @@ async def test_good_items_that_failed_in_an_outage_are_found_among_the_bad(clock
 def test_bad_items_do_not_hammer_a_server_whose_replies_are_slow(backoff):
     bad, retry = range(20, 200, 40), Retry(3, backoff=backoff)
     calls = play_batch(0, latency=30, items=200, bad=bad, retry=retry).calls
-    assert max(map(calls.count, bad)) <= 12
+    assert max(map(calls.count, bad)) <= 20  # the last two are the probes for a minute
 
 
 def test_a_good_item_at_the_end_is_not_taken_for_bad_because_others_were():

@@ -1,11 +1,13 @@
 """The four points of docs/outages.md and their fine print, one situation at a time."""
 
+import gc
 import itertools
 import math
 import pickle
 import random
 import threading
 import time
+import weakref
 from datetime import timedelta
 
 import anyio
@@ -379,3 +381,46 @@ async def test_the_servers_words_are_short_and_keep_no_secret(clock, caplog):
     rejected = next(each.error for each in outcomes if isinstance(each.error, Rejected))
     for text in (str(rejected), *caplog.messages):
         assert "no route to https://host/a x" in text and len(text) < 500
+
+
+@pytest.mark.parametrize("shared", [11, 100])
+async def test_a_key_that_the_limiters_probes_have_opened_is_probed_again(clock, shared):
+    server, items = Server(lambda _: now() < 30 and DOWN()), range(10 + shared)
+    limit = Limiter(8, per_key=2, breaker=Breaker(DOWN))
+    with anyio.fail_after(60):
+        outcomes = await map_settled(server, items, limiter=limit, key=lambda item: min(item, 10))
+    assert Rejected not in failed(outcomes).values()
+
+
+@pytest.mark.parametrize(("items", "keys"), [(12, 12), (10, 10), (12, 6), (9, 9), (4, 2)])
+async def test_keys_do_not_shorten_the_wait_when_everything_is_down(clock, items, keys):
+    options = {"limiter": breaker(), "key": lambda item: item % keys, "retry": RETRY}
+    outcomes = await map_settled(Server(lambda _: DOWN()), range(items), **options)
+    assert len(failed(outcomes)) == items and 0 <= now() - min(30 * items, 300) < 45
+
+
+@pytest.mark.parametrize("items", [3, 100])
+@pytest.mark.parametrize("key", [None, "host"])
+async def test_the_wait_does_not_run_out_during_a_pause_of_the_users(clock, items, key):
+    async def pause():
+        await anyio.sleep(10)
+        limit.pause(900, key=key)
+
+    server, limit = Server(lambda _: now() < 930 and DOWN()), breaker()
+    options = {"key": lambda _: key} if key else {}
+    async with anyio.create_task_group() as group:
+        group.start_soon(pause)
+        outcomes = await map_settled(server, range(items), limiter=limit, retry=RETRY, **options)
+    assert not failed(outcomes)
+
+
+async def test_the_latest_error_is_let_go_of_after_an_outage(clock):
+    class Down(DOWN):
+        def __init__(self):
+            errors.add(self)
+
+    errors, limit = weakref.WeakSet(), breaker()
+    await map_settled(Server(lambda _: now() < 5 and Down()), range(50), limiter=limit, retry=RETRY)
+    await anyio.sleep(1)
+    gc.collect()
+    assert not errors
