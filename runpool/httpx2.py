@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from ._http.asynchronous import AsyncBody, AsyncLimited
-from ._http.blocking import Body, Limited
+from ._http.asynchronous import AsyncLimited
+from ._http.blocking import Limited
+from ._http.bodies import AsyncBody, Body
 
 try:
     import httpx2 as _httpx

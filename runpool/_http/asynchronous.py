@@ -6,8 +6,7 @@ delay, and the response can still be returned if no other attempt follows.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 from types import EllipsisType
 from typing import Any, ClassVar
@@ -15,10 +14,9 @@ from typing import Any, ClassVar
 from .._api.limiter import BaseLimiter
 from .._base import checks
 from .._base.loops import protected
-from .._run.callers import Call, Callers
 from .._values.options import Cost, Key, Priority, Weight
 from .._values.retry import Retry
-from .dropped import Watched
+from .bodies import AsyncBody
 from .rules import OVERLOADED, Request, Rules
 
 
@@ -34,6 +32,8 @@ class AsyncLimited(Rules):
         key: Key | EllipsisType = ...,
         weight: Weight = 1,
         cost: Cost = None,
+        *,
+        trust_env: bool = True,
     ) -> None:
         if not isinstance(limit, BaseLimiter):
             raise TypeError(
@@ -41,8 +41,8 @@ class AsyncLimited(Rules):
                 f"{checks.show(limit)}. For a limiter of runpool.sync, use Transport and a Client"
             )
         self._callers = limit._callers
-        kinds = self._httpx.AsyncBaseTransport, self._httpx.AsyncHTTPTransport
-        self._set_up(transport, *kinds, (priority, key, weight, cost, retry))
+        options = priority, key, weight, cost, retry
+        self._set_up(transport, options, is_async=True, trust_env=trust_env)
 
     @protected
     async def handle_async_request(self, request: Any) -> Any:
@@ -82,52 +82,3 @@ class AsyncLimited(Rules):
 
     async def aclose(self) -> None:
         await self._transport.aclose()
-
-
-class AsyncBody(Watched):
-    """A response's stream, which ends its job when it is closed, fails or is dropped."""
-
-    def __init__(self, callers: Callers, job: Call, stream: Any) -> None:
-        self._callers, self._stream = callers, stream
-        self._job: Call | None = job
-        self.watch()
-
-    def anyone_waits(self) -> bool:
-        return self._callers.scheduler.total.pending > 0
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        chunks = aiter(self._stream)
-        try:
-            self.reading = True
-            async for chunk in chunks:
-                self.reading, self.idle_ticks = False, 0
-                yield chunk
-                self.reading = True
-            self.reading = False
-        except GeneratorExit:  # the reader has had enough, and has yet to close it
-            if hasattr(chunks, "aclose"):
-                await chunks.aclose()
-            raise
-        except BaseException as error:
-            self._end(error)
-            raise
-
-    @protected
-    async def aclose(self) -> None:
-        try:
-            await self._stream.aclose()
-        finally:
-            self._end(None)
-
-    def _end(self, error: BaseException | None = None) -> None:
-        job, self._job = self._job, None
-        if job is not None:
-            self.forget()
-            self._callers.end(job, error, None, stopping=not isinstance(error, Exception))
-            job.take_error()
-
-    def __del__(self) -> None:
-        if self._job is not None:
-            self.forget()
-            with suppress(RuntimeError):  # the loop has ended
-                self._callers.scheduler.loop.post(self._end)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import closing
 from types import EllipsisType
 from typing import Any, ClassVar
@@ -10,9 +9,9 @@ from typing import Any, ClassVar
 from .._base import checks
 from .._values.options import Cost, Key, Priority, Weight
 from .._values.retry import Retry
-from ..sync._job import ThreadJob, worked_out
+from ..sync._job import worked_out
 from ..sync._limiter import BaseLimiter
-from .dropped import Watched
+from .bodies import Body
 from .rules import OVERLOADED, Request, Rules
 
 
@@ -28,6 +27,8 @@ class Limited(Rules):
         key: Key | EllipsisType = ...,
         weight: Weight = 1,
         cost: Cost = None,
+        *,
+        trust_env: bool = True,
     ) -> None:
         if not isinstance(limit, BaseLimiter):
             raise TypeError(
@@ -35,8 +36,8 @@ class Limited(Rules):
                 f"{checks.show(limit)}. For an async limiter, use AsyncTransport and an AsyncClient"
             )
         self._limit = limit
-        kinds = self._httpx.BaseTransport, self._httpx.HTTPTransport
-        self._set_up(transport, *kinds, (priority, key, weight, cost, retry))
+        options = priority, key, weight, cost, retry
+        self._set_up(transport, options, is_async=False, trust_env=trust_env)
 
     def handle_request(self, request: Any) -> Any:
         job = self._limit._new_job(worked_out(self._options, (request,), {}))
@@ -75,49 +76,3 @@ class Limited(Rules):
 
     def close(self) -> None:
         self._transport.close()
-
-
-class Body(Watched):
-    """A response's stream, which ends its job when it is closed, fails or is dropped."""
-
-    def __init__(self, job: ThreadJob, stream: Any) -> None:
-        self._job, self._stream = job, stream
-        self.watch()
-
-    def anyone_waits(self) -> bool:
-        return self._job.callers.scheduler.total.pending > 0
-
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            self.reading = True
-            for chunk in self._stream:
-                self.reading, self.idle_ticks = False, 0
-                yield chunk
-                self.reading = True
-            self.reading = False
-        except Exception as error:
-            self._fail(error)
-            raise
-
-    def _fail(self, error: Exception) -> None:
-        try:
-            if self.forget():  # else another thread has closed it, which may be why this failed
-                self._job.fail(error, may_retry=False)
-        except BaseException:
-            self._job.give_up()
-            raise
-
-    def close(self) -> None:
-        job = self._job
-        try:
-            was_open = self.forget()
-            self._stream.close()
-            if was_open:
-                job.end(None)
-        except BaseException:
-            job.give_up()
-            raise
-
-    def __del__(self) -> None:
-        if self.forget():
-            self._job.let_go()

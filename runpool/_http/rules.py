@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import EllipsisType
 from typing import Any, ClassVar
 
+from .._base import checks
 from .._base.errors import Rejected, RetryAfter
 from .._base.raising import reraise
 from .._run.job import Reading
 from .._values.options import Cost, JobOptions, Key, Priority, Weight
 from .._values.retry import Retry
+from .inner import default_transport
 
 OVERLOADED = frozenset({429, 502, 503, 504})
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
@@ -29,20 +30,21 @@ class Rules:
     def _set_up(
         self,
         transport: Any,
-        kind: type,
-        default: Callable[..., Any],
         options: tuple[Priority, Key | EllipsisType, Weight, Cost, Retry | None],
+        *,
+        is_async: bool,
+        trust_env: bool,
     ) -> None:
         priority, key, weight, cost, retry = options
         key = host_and_port if key is ... else key
         self._options = JobOptions(priority, key, weight, cost, None, retry)
-        if transport is None:  # with no cap, or a wait for its pool would pass for a slow server
-            uncapped = self._httpx.Limits(max_connections=None, max_keepalive_connections=None)
-            transport = default(limits=uncapped)
-        if not isinstance(transport, kind):
+        httpx, trust_env = self._httpx, checks.flag("trust_env", trust_env)
+        if transport is None:
+            transport = default_transport(httpx, is_async=is_async, trust_env=trust_env)
+        if not isinstance(transport, httpx.AsyncBaseTransport if is_async else httpx.BaseTransport):
             raise TypeError(
-                f"transport must be one such as {self._httpx.__name__}.{default.__name__}(), "
-                f"got {type(transport).__module__}.{type(transport).__name__}"
+                f"transport must be one such as {httpx.__name__}.{'Async' * is_async}HTTPTransport"
+                f"(), got {type(transport).__module__}.{type(transport).__name__}"
             )
         self._transport = transport
 

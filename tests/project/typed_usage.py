@@ -70,7 +70,7 @@ class Client:
     async def get(self, url: str) -> bytes:
         return url.encode()
 
-    @limit(priority=1, retry=Retry(on=OSError))
+    @limit(priority=1, retry=Retry(on=OSError, deadline=60))
     async def post(self, url: str, *, body: bytes) -> bool:
         return url.encode() == body
 
