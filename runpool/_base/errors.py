@@ -9,7 +9,8 @@ from typing import Any, Literal, Self
 
 from outcome import Outcome
 
-from .delays import seconds_from, seconds_from_headers
+from .delays import seconds_from
+from .replies.headers import Headers, longest_reset
 
 
 class RunpoolError(Exception):
@@ -79,6 +80,8 @@ class RetryAfter(RunpoolError):
             raise RetryAfter.from_headers(response.headers)
     """
 
+    _words = ""  # the server's, if a transport has raised this
+
     def __init__(self, value: float | str | bytes | timedelta | datetime | None = None) -> None:
         super().__init__(value)
         self.value = value
@@ -88,16 +91,20 @@ class RetryAfter(RunpoolError):
 
     @classmethod
     def from_headers(cls, headers: Mapping[Any, Any]) -> Self:
-        """Read the first of ``retry-after-ms``, ``Retry-After``, ``RateLimit-Reset`` and
-        ``X-RateLimit-Reset``, in any letter case. A date counts from the reply's ``Date``."""
+        """Read ``Retry-After`` or a relative, or else the reset of a quota that is spent.
+
+        Names are in any letter case, and a date counts from the reply's ``Date``.
+        """
         if not hasattr(headers, "items"):
             raise TypeError(
                 f"headers must be a mapping, got {type(headers).__name__}: pass response.headers"
             )
-        return cls(seconds_from_headers(headers))
+        found = Headers(headers)
+        wait = found.wait()
+        return cls(longest_reset(found.spent(was_refused=True)) if wait is None else wait)
 
     def __str__(self) -> str:
-        return f"asked to wait {self.seconds:g} s"
+        return self._words or f"asked to wait {self.seconds:g} s"
 
 
 class Misuse(Exception):

@@ -14,6 +14,7 @@ from __future__ import annotations
 import dis
 import textwrap
 import traceback
+from collections.abc import Iterable
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
@@ -192,9 +193,14 @@ def in_one_line(error: BaseException | None) -> str:
     """For a log or another error's text. A server's words may be long, or repeat a credential."""
     text = ""
     with suppress(Exception):
-        text = without_credentials(" ".join(str(error)[: 4 * _LONGEST_LINE].split()))
-    text = text if len(text) <= _LONGEST_LINE else text[:_LONGEST_LINE] + "..."
+        text = shortened(str(error))
     return type(error).__name__ + f" ({text})" * bool(text)
+
+
+def shortened(text: str, secrets: Iterable[str] = ()) -> str:
+    printable = (each if each.isprintable() else " " for each in text[: 4 * _LONGEST_LINE])
+    text = without_credentials(" ".join("".join(printable).split()), secrets)
+    return text if len(text) <= _LONGEST_LINE else text[:_LONGEST_LINE] + "..."
 
 
 def _describe(error: BaseException, in_full: bool) -> str:

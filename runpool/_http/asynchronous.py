@@ -1,15 +1,13 @@
-"""The async transport. Each request is a job, which lasts until its response is closed.
-
-A response that says "overloaded" is read at once, and its attempt ends. So the pause begins without
-delay, and the response can still be returned if no other attempt follows.
-"""
+"""The async transport. Each request is a job, which lasts until its response is closed."""
 
 from __future__ import annotations
 
-from contextlib import aclosing
+import inspect
 from functools import partial
 from types import EllipsisType
 from typing import Any, ClassVar
+
+import anyio
 
 from .._api.limiter import BaseLimiter
 from .._base import checks
@@ -17,11 +15,13 @@ from .._base.loops import protected
 from .._values.options import Cost, Key, Priority, Weight
 from .._values.retry import Retry
 from .bodies import AsyncBody
-from .rules import OVERLOADED, Request, Rules
+from .request import ReadAhead, Request
+from .rules import Check, Rules
 
 
 class AsyncLimited(Rules):
     _body: ClassVar[type[AsyncBody]]
+    _read_ahead: ClassVar[type[ReadAhead]]
 
     def __init__(
         self,
@@ -33,6 +33,7 @@ class AsyncLimited(Rules):
         weight: Weight = 1,
         cost: Cost = None,
         *,
+        check: Check | None = None,
         trust_env: bool = True,
     ) -> None:
         if not isinstance(limit, BaseLimiter):
@@ -42,36 +43,55 @@ class AsyncLimited(Rules):
             )
         self._callers = limit._callers
         options = priority, key, weight, cost, retry
-        self._set_up(transport, options, is_async=True, trust_env=trust_env)
+        self._set_up(transport, options, is_async=True, check=check, trust_env=trust_env)
 
     @protected
     async def handle_async_request(self, request: Any) -> Any:
-        exchange = Request(self._httpx, request)
+        exchange = Request(self._httpx, request, self._options.retry)
         send = partial(self._send, exchange)
         try:
             response = await self._callers.run(self._options, send, (request,), None, exchange)
         except Exception as error:
             return exchange.last_reply(error)
-        finally:
-            job, exchange.job = exchange.job, None  # they refer to each other
-        if response.is_closed:  # as a mock's is. Nobody will close it again.
-            self._callers.end(job, None, None, stopping=False)
         else:
-            job.value, response.stream = None, self._body(self._callers, job, response.stream)
-        return response
+            if exchange.unclosed is None or response.is_closed:  # a mock's arrives closed
+                self._callers.end(exchange.job, None, None, stopping=False)
+            else:
+                response.stream = self._body(self._callers, exchange.job, response.stream)
+            exchange.job.value = None
+            exchange.handed_over()
+            return response
+        finally:
+            exchange.job = None  # they refer to each other
+            if exchange.unclosed is not None:
+                with anyio.CancelScope(shield=True):
+                    await exchange.unclosed.aclose()
 
     async def _send(self, exchange: Request, request: Any) -> Any:
-        response, torn = await self._transport.handle_async_request(request), None
-        if response.status_code not in OVERLOADED:
-            return response
-        if not response.is_closed:
+        if exchange.unclosed is not None:
+            await exchange.unclosed.aclose()
+        shown = response = await self._transport.handle_async_request(request)
+        exchange.received(response)
+        if response.status_code >= 400 and not response.is_closed:
+            response.stream = ahead = self._read_ahead(response.stream, aiter(response.stream))
+            is_whole, torn = True, None
             try:
-                async with aclosing(response.stream) as chunks:
-                    body = b"".join([chunk async for chunk in chunks])
-                response.stream = self._httpx.ByteStream(body)
+                async for chunk in ahead.rest:
+                    if not (is_whole := ahead.add(chunk)):
+                        break
             except self._httpx.TransportError as error:
                 torn = error
-        raise exchange.overloaded(response, torn)
+            if is_whole:
+                await ahead.aclose()
+            shown = exchange.has_read(ahead.chunks, is_whole, torn)
+        try:
+            if self._check is not None and inspect.isawaitable(checking := self._check(shown)):
+                await checking
+        except Exception as error:
+            exchange.checked(error)
+            raise
+        exchange.judge()
+        return response
 
     async def __aenter__(self) -> Any:
         await self._transport.__aenter__()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from types import EllipsisType
 from typing import Any, ClassVar
 
@@ -12,11 +11,13 @@ from .._values.retry import Retry
 from ..sync._job import worked_out
 from ..sync._limiter import BaseLimiter
 from .bodies import Body
-from .rules import OVERLOADED, Request, Rules
+from .request import ReadAhead, Request
+from .rules import Check, Rules
 
 
 class Limited(Rules):
     _body: ClassVar[type[Body]]
+    _read_ahead: ClassVar[type[ReadAhead]]
 
     def __init__(
         self,
@@ -28,6 +29,7 @@ class Limited(Rules):
         weight: Weight = 1,
         cost: Cost = None,
         *,
+        check: Check | None = None,
         trust_env: bool = True,
     ) -> None:
         if not isinstance(limit, BaseLimiter):
@@ -37,35 +39,51 @@ class Limited(Rules):
             )
         self._limit = limit
         options = priority, key, weight, cost, retry
-        self._set_up(transport, options, is_async=False, trust_env=trust_env)
+        self._set_up(transport, options, is_async=False, check=check, trust_env=trust_env)
 
     def handle_request(self, request: Any) -> Any:
         job = self._limit._new_job(worked_out(self._options, (request,), {}))
-        exchange = Request(self._httpx, request)
+        exchange = Request(self._httpx, request, self._options.retry)
         try:
             response = job.run(self._send, (exchange, request), {}, exchange)
-            if response.is_closed:  # as a mock's is. Nobody will close it again.
+            if exchange.unclosed is None or response.is_closed:  # a mock's arrives closed
                 job.end(None)
             else:
                 response.stream = self._body(job, response.stream)
+            exchange.handed_over()
             return response
         except Exception as error:
             return exchange.last_reply(error)
         except BaseException:
             job.give_up()
             raise
+        finally:
+            if exchange.unclosed is not None:
+                exchange.unclosed.close()
 
     def _send(self, exchange: Request, request: Any) -> Any:
-        response, torn = self._transport.handle_request(request), None
-        if response.status_code not in OVERLOADED:
-            return response
-        if not response.is_closed:
+        if exchange.unclosed is not None:
+            exchange.unclosed.close()
+        shown = response = self._transport.handle_request(request)
+        exchange.received(response)
+        if response.status_code >= 400 and not response.is_closed:
+            response.stream = ahead = self._read_ahead(response.stream, iter(response.stream))
+            is_whole, torn = True, None
             try:
-                with closing(response.stream) as chunks:
-                    response.stream = self._httpx.ByteStream(b"".join(chunks))
+                is_whole = all(map(ahead.add, ahead.rest))
             except self._httpx.TransportError as error:
                 torn = error
-        raise exchange.overloaded(response, torn)
+            if is_whole:
+                ahead.close()
+            shown = exchange.has_read(ahead.chunks, is_whole, torn)
+        try:
+            if self._check is not None:
+                self._check(shown)
+        except Exception as error:
+            exchange.checked(error)
+            raise
+        exchange.judge()
+        return response
 
     def __enter__(self) -> Any:
         self._transport.__enter__()

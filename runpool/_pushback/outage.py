@@ -148,10 +148,11 @@ class Circuit:
             self._review_by(now + FIRST_GAP)  # but a timer would keep an idle key alive
 
     def ban(self, seconds: float, now: float) -> None:
-        """The server has named a wait that is too long to sit out."""
+        """The server has named a wait that is too long to sit out, or none would help."""
         self._named_until, self._banned_until = -math.inf, now + seconds
         self.row_from = max(each.call_number for each in self.scope.running())
-        self._tools.holds.explain(self.scope, "ban", "its jobs fail unsent", now + seconds, now)
+        why = f"its jobs fail unsent after {in_one_line(self._error)}"
+        self._tools.holds.explain(self.scope, "ban", why, now + seconds, now)
         self._open(now)
         self._stop_waiting(now)
 
@@ -336,7 +337,7 @@ class Circuit:
         elif not self.has_given_up:
             jobs = len(self.waiting) + bool(self.probe)
             why = f"{jobs} job(s) are held after {in_one_line(self._error)}"
-            until = min(self._waiting_since, now) + self._wait()
+            until = min(self._waiting_since, max(now, self._named_until)) + self._wait()
             self._tools.holds.explain(self.scope, "outage", why, max(until, now + LONG), now)
         if self.waiting:
             self._review_by(min(self._probe_due(now), self._gives_up_at(now)))

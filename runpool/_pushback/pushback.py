@@ -4,18 +4,30 @@ from __future__ import annotations
 
 from itertools import count
 from random import Random
+from typing import NamedTuple
 
 from .._admission.records import BACKING_OFF, FAILED, HELD, SUCCEEDED, KeyState, Scope, Ticket
 from .._admission.scheduler import Scheduler
+from .._base.replies.reading import Reading
+from .._base.replies.services import Meaning
 from .._values.events import Event
-from .._values.pushback import GIVE_UP, Breaker
-from .._values.retry import LONGEST_PAUSE, is_overload
+from .._values.pushback import GIVE_UP, Adaptive, Breaker
+from .._values.retry import is_overload
 from .holds import LONG, Holds
 from .outage import Circuit, Tools, began
 from .tuning import Tuning
 from .waiting import source_of
 
 KEYS_REMEMBERED = 10_000  # of those that have answered
+
+
+class Trouble(NamedTuple):
+    """A failure that is the server's."""
+
+    tunings: list[Tuning]  # those that it means overload to
+    wait: float | None  # for a refusal: the seconds that it has named
+    pauses: bool  # whether it speaks for the job's whole key, limiter or map, and not just the job
+    lasts: float  # for one that is not worth waiting out: seconds for which to fail jobs unsent
 
 
 class Pushback:
@@ -43,28 +55,46 @@ class Pushback:
 
     # A failed attempt
 
+    def understands_http(self, ticket: Ticket) -> bool:
+        """Whether the ticket is under a `Breaker` or an `Adaptive` that was given no `on`."""
+        settings = [each.tuning.adaptive for each in self._circuits(ticket) if each.tuning]
+        return any(each is not None and each.on is None for each in [self._breaker, *settings])
+
     def judge(
-        self, ticket: Ticket, error: Exception, is_refusal: bool, overloaded: bool
+        self, ticket: Ticket, error: Exception, reading: Reading, is_certain: bool
     ) -> list[Tuning] | None:
         """None if the error is not the server's trouble. Else the tuners that it means overload to.
 
-        This calls users' `on` functions, so it may raise anything.
+        With `is_certain`, it is so whatever an `on` says. This calls users' `on` functions, so it
+        may raise anything.
         """
-        is_certain = is_refusal or overloaded
-        tunings = [each.tuning for each in self._circuits(ticket) if each.tuning is not None]
-        tunings = [each for each in tunings if is_certain or is_overload(each.adaptive.on, error)]
-        is_counted = self._breaker and (
-            is_certain or tunings or is_overload(self._breaker.on, error)
-        )
-        return tunings if tunings or is_counted or is_refusal else None
 
-    def failed(
-        self, ticket: Ticket, wait: float | None, tunings: list[Tuning], delay: float | None
-    ) -> str:
+        def counts(settings: Adaptive | Breaker) -> bool:
+            return is_certain or is_overload(settings.on, error, reading)
+
+        tunings = [each.tuning for each in self._circuits(ticket) if each.tuning is not None]
+        tunings = [each for each in tunings if counts(each.adaptive)]
+        if tunings or (self._breaker and counts(self._breaker)):
+            return [] if reading.meaning is Meaning.NO_CREDIT else tunings
+        return None
+
+    def heard(self, ticket: Ticket, reading: Reading) -> None:
+        """A running attempt has had a reply. A commit must follow."""
+        if reading.meaning is Meaning.BAD_ITEM:  # a quick 404 says nothing about run times
+            self.taken_back(ticket, self._scheduler.clock.now())
+
+    def answered(self, ticket: Ticket) -> None:
+        """An attempt has failed by the item's own fault, which shows that the server works."""
+        self._note_served(ticket)
+        for circuit in reversed(self._circuits(ticket)):
+            circuit.served(ticket.call_number, self._scheduler.clock.now())
+
+    def failed(self, ticket: Ticket, trouble: Trouble, delay: float | None) -> str:
         """Give the ticket's next state. `Scheduler.finish` must follow.
 
-        `wait` is what a refusal has named. `delay` is the back-off, or None if there is no retry.
+        `delay` is the back-off, or None if there is no retry.
         """
+        tunings, wait, pauses, lasts = trouble
         now, failures = self._scheduler.clock.now(), ticket.failures
         failures.call_number = ticket.call_number = ticket.call_number or self._next_number()
         own = self._own_circuit(ticket)
@@ -72,19 +102,21 @@ class Pushback:
         was_open = any(each.is_open for each in circuits)
         is_probe = any(each.probe is ticket for each in circuits)
         own.failed(ticket, failures.error, wait, now)
-        if wait is not None and wait > LONGEST_PAUSE:
-            own.ban(wait, now)
-            _remember(own.scope, now + wait)
+        if lasts and pauses:
+            _ban(own, lasts, now)
             return FAILED
         is_first_wait = False  # then every call in flight may be refused, by a healthy server
         if wait is None or not failures.is_alone:
-            if wait:
+            if wait and pauses:
                 own.first_wait_ends = min(own.first_wait_ends, now + wait)
                 is_first_wait = began(ticket, now) < own.first_wait_ends
             for tuning in () if was_open else tunings:
                 tuning.failed(ticket, failures.error, wait, delay is not None, now)
             if not is_first_wait:
                 self._add_to_rows(ticket, own, now)
+        for each in circuits if lasts else ():
+            if each.is_open and (each is own or not was_open):
+                _ban(each, lasts, now)
         if delay is None or any(each.has_given_up for each in circuits):
             return FAILED
 
@@ -249,6 +281,11 @@ class Pushback:
         for each in [scope, *self._total.submitters] if scope is self._total else [scope]:
             if each.notes is not None:
                 each.notes.resume(now)
+
+
+def _ban(circuit: Circuit, seconds: float, now: float) -> None:
+    circuit.ban(seconds, now)
+    _remember(circuit.scope, now + seconds)
 
 
 def _remember(scope: Scope, until: float) -> None:

@@ -23,17 +23,19 @@ class Breaker:
 
     Args:
         on: What shows that the server is down, as for `Retry`. `RetryAfter` and
-            ``TimeoutError`` always do.
+            ``TimeoutError`` always do. By default, so do a 429, a 5xx and a failed connection.
         failures: How many of those, with no success between them, open it.
         give_up: The most seconds to wait. Each waiting job is worth ``give_up / failures`` of
             them. 0 suits a server, whose callers should not wait.
     """
 
-    on: On
+    on: On | None
     failures: int
     give_up: float
 
-    def __init__(self, on: On, *, failures: int = FAILURES, give_up: Seconds = GIVE_UP) -> None:
+    def __init__(
+        self, on: On | None = None, *, failures: int = FAILURES, give_up: Seconds = GIVE_UP
+    ) -> None:
         vars(self).update(
             on=check_on(on),
             failures=checks.count("failures", failures),
@@ -53,14 +55,15 @@ class Adaptive:
         min: The lowest that the limit goes.
         max: The highest.
         on: What shows that the server is overloaded, as for `Retry`. `RetryAfter` and
-            ``TimeoutError`` always do. Other errors teach it nothing.
+            ``TimeoutError`` always do. By default, so do a 429, a 5xx and a failed connection.
+            Other errors teach it nothing.
     """
 
     min: int
     max: int
-    on: On
+    on: On | None
 
-    def __init__(self, min: int = 1, max: int = 200, *, on: On = ()) -> None:
+    def __init__(self, min: int = 1, max: int = 200, *, on: On | None = None) -> None:
         low, high = checks.count("min", min), checks.count("max", max)
         if low > high:
             raise ValueError(f"min must be no more than max, got min={low} and max={high}")

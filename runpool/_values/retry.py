@@ -11,8 +11,12 @@ from .._base import checks
 from .._base.checks import Seconds
 from .._base.errors import Aborted, Deadlock, JobCancelled, Misuse, RetryAfter
 from .._base.raising import leaves
+from .._base.replies.clients import read_error
+from .._base.replies.reading import Reading
+from .._base.replies.services import Meaning
 
 LONGEST_PAUSE = 3600.0
+LONGEST_PLAIN_WAIT = 60.0  # that a reply may name, for a job that nothing but a `Retry` looks after
 
 On: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
 Backoff: TypeAlias = Callable[[int, Exception], Seconds]
@@ -28,7 +32,8 @@ class Retry:
     Args:
         attempts: The most attempts, the first included. A ``RetryAfter`` uses up none. Nor does a
             failure that a ``Breaker`` or ``Adaptive`` counts, until a later call is served.
-        on: What to retry: an exception type, a tuple of them or a predicate.
+        on: What to retry: an exception type, a tuple of them or a predicate. By default, any
+            error but an HTTP client's for a request that would fail again, such as a 404.
             ``RetryAfter`` is always retried; ``JobCancelled``, ``Aborted`` and
             ``Deadlock`` never are. An ``ExceptionGroup``, as from a job's own task
             group, also matches if all the errors in it do.
@@ -41,7 +46,7 @@ class Retry:
     """
 
     attempts: int
-    on: On
+    on: On | None
     backoff: float | Backoff
     max_backoff: float
     jitter: bool
@@ -51,7 +56,7 @@ class Retry:
         self,
         attempts: int = 3,
         *,
-        on: On = Exception,
+        on: On | None = None,
         backoff: Seconds | Backoff = 0.1,
         max_backoff: Seconds = 30,
         jitter: bool = True,
@@ -74,6 +79,8 @@ class Retry:
 
 
 def check_on(on: Any) -> Any:
+    if on is None:
+        return None
     if callable(on) and not isinstance(on, type):
         checks.callback("on", on)
         return on
@@ -114,18 +121,33 @@ def _is_ours(error: Exception) -> bool:
     )
 
 
-def is_overload(on: On, error: Exception) -> bool:
+def is_overload(on: On | None, error: Exception, reading: Reading) -> bool:
     """Whether the `on` of a `Breaker` or an `Adaptive` takes `error` for the server's trouble."""
+    if on is None:
+        return reading.meaning in (Meaning.REFUSAL, Meaning.TROUBLE, Meaning.NO_CREDIT)
     return not _is_ours(error) and _matches(on, error, TimeoutError)
 
 
-def delay_after(retry: Retry, attempt: int, error: Exception) -> float | None:
-    """Seconds until the next attempt, or None if this error is not one to retry."""
+def delay_after(retry: Retry, attempt: int, error: Exception, wait: float | None) -> float | None:
+    """Seconds until the next attempt, or None if this error is not one to retry.
+
+    `wait` is that of a refusal, if pushback is dealing with it.
+    """
     inside = leaves(error)
     asked = max((leaf.seconds for leaf in inside if isinstance(leaf, RetryAfter)), default=0.0)
-    if _is_ours(error) or asked > LONGEST_PAUSE or not _matches(retry.on, error, RetryAfter):
+    if _is_ours(error) or max(asked, wait or 0) > LONGEST_PAUSE:
         return None
-    return asked if asked and retry_afters(error) else max(asked, _backoff(retry, attempt, error))
+    if retry.on is None:
+        readings = [read_error(each) for each in inside]
+        if any(each.meaning in (Meaning.BAD_ITEM, Meaning.NO_CREDIT) for each in readings):
+            return None
+        if wait is None and (wait := max(each.wait or 0 for each in readings)) > LONGEST_PLAIN_WAIT:
+            return None
+    elif not _matches(retry.on, error, RetryAfter):
+        return None
+    named = max(asked, wait or 0)
+    is_only_refused = len(inside) == 1 or retry_afters(error)
+    return named if named and is_only_refused else max(named, _backoff(retry, attempt, error))
 
 
 def _backoff(retry: Retry, attempt: int, error: Exception) -> float:

@@ -1,6 +1,7 @@
 """Each test runs on httpx and httpx2, with the async transport on two backends and the blocking."""
 
 import gc
+import gzip
 import importlib
 import json
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -163,7 +165,10 @@ def test_a_response_that_fails_midway_gives_its_slot_back_once(face, status):
     assert len(face.told("breaker_opened")) == (status != 429)
 
 
-def test_a_dropped_response_frees_its_slot_though_nothing_else_runs_the_collector(face):
+def test_a_dropped_response_frees_its_slot_though_nothing_else_runs_the_collector(
+    face, monkeypatch
+):
+    monkeypatch.setattr("runpool._http.dropped._TICK", 0.02)
     face.open({"concurrency": 1})
     gc.disable()
     try:
@@ -196,7 +201,7 @@ def test_a_named_time_pauses_the_host_even_without_retry(face, status):
 
 @pytest.mark.parametrize(
     ("method", "status", "sent"),
-    [("POST", 429, 3), ("GET", 502, 3), ("PUT", 504, 3), ("POST", 503, 1), ("GET", 500, 1)],
+    [("POST", 429, 3), ("GET", 502, 3), ("PUT", 504, 3), ("POST", 503, 1), ("GET", 501, 1)],
 )
 def test_what_is_sent_again_and_the_last_response_is_returned(face, method, status, sent):
     face.open(retry=QUICK)
@@ -233,10 +238,119 @@ def test_overload_tells_a_breaker_whatever_its_on(face):
 
 def test_overload_tells_an_adaptive_and_other_errors_do_not(face):
     face.open({"concurrency": Adaptive(), "max_wait": 0})
-    with answering(*[(500, {})] * 11, *[(504, {})] * 11) as (url, seen), pytest.raises(Rejected):
+    with answering(*[(404, {})] * 11, *[(504, {})] * 11) as (url, seen), pytest.raises(Rejected):
         for _ in range(22):  # until it makes one wait
             face.request("GET", url)
     assert len(seen) > 11
+
+
+def streaming(face, status, chunks, headers=()):
+    """An inner transport whose responses come in these chunks, and a list of those still open."""
+
+    class Stream(face.httpx.SyncByteStream, face.httpx.AsyncByteStream):
+        def __iter__(self):
+            return chunks()
+
+        async def __aiter__(self):
+            for chunk in chunks():
+                yield chunk
+
+        def close(self):
+            unclosed.discard(self)
+
+        async def aclose(self):
+            self.close()
+
+    def respond(request):
+        unclosed.add(stream := Stream())
+        return face.httpx.Response(status, headers=headers, stream=stream)
+
+    unclosed = set()
+    return face.httpx.MockTransport(respond), unclosed
+
+
+@pytest.mark.parametrize(("size", "pause"), [(40_000, 0), (1, 0.13)], ids=["large", "dripping"])
+def test_only_the_start_of_an_errors_body_is_read_ahead(face, size, pause):
+    def chunks():
+        for _ in range(4):
+            time.sleep(pause)
+            read.append(b"x" * size)
+            yield read[-1]
+
+    read, (inner, unclosed) = [], streaming(face, 503, chunks)
+    face.open(transport=inner, retry=Retry(2, backoff=0))
+    response = face.request("GET", "http://example.invalid", stream=True)
+    assert len(read) <= 2 * 2 and len(unclosed) == 1
+    assert face.call(response, "read") == b"x" * 4 * size and not unclosed
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_compressed_body_is_read_but_not_a_bomb(face, layers):
+    body = b'{"code": "insufficient_quota"}' + bytes(20_000_000)
+    for _ in range(layers):
+        body = gzip.compress(body)
+    encoding = {"Content-Encoding": ", ".join(["gzip"] * layers)}
+    face.open(transport=streaming(face, 429, lambda: iter([body]), encoding)[0])
+    tracemalloc.start()
+    try:
+        face.call(face.request("GET", "http://example.invalid", stream=True), "close")
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
+    assert ("insufficient_quota" in str(face.told("failed")[0].error)) == (layers == 1)
+
+
+def test_the_servers_words_are_short_on_one_line_and_hold_no_credential(face):
+    words = "Key sk-12345678 is\nover its quota, see https://x.invalid/a?sig=77 " + "and " * 999
+    face.open({"breaker": Breaker(failures=1, give_up=0)})
+    with serve(lambda _: (529, words, {})) as server:
+        face.request("GET", server.url + "?q=88", headers={"Authorization": "Bearer sk-12345678"})
+        with pytest.raises(Rejected, match=r"529 Key \*+ is over its quota") as raised:
+            face.request("GET", server.url)
+    assert len(str(raised.value)) < 500 and not re.search("sig=|q=88", str(raised.value))
+
+
+def test_an_auth_may_renew_its_token_through_the_same_client(face):
+    class Renewing(face.httpx.Auth):
+        def sync_auth_flow(self, request):
+            yield request
+            face.client.get(url)
+            yield request
+
+        async def async_auth_flow(self, request):
+            yield request
+            await face.client.get(url)
+            yield request
+
+    face.open({"concurrency": 1, "max_wait": 5})
+    with answering((401, {})) as (url, _):
+        assert face.call(face.client, "get", url, auth=Renewing()).text == "reply 3"
+
+
+def test_a_check_can_veto_a_resend_or_ask_for_one(face):
+    def check(response):
+        if response.status_code == 429:
+            raise LookupError(response.text)
+        if "X-Busy" in response.headers:
+            raise runpool.RetryAfter(0)
+
+    face.open(retry=QUICK, check=check)
+    with answering((200, {"X-Busy": 1}), (200, {}), (429, {})) as (url, seen):
+        assert face.request("POST", url, content=b"body").text == "reply 2"
+        with pytest.raises(LookupError, match="reply 3"):
+            face.request("GET", url)
+    assert len(seen) == 3
+
+
+async def test_an_async_check_may_read_the_body(two_backends):
+    async def check(response):
+        if await response.aread() == b"reply 1":
+            raise runpool.RetryAfter(0)
+
+    transport = runpool.httpx.AsyncTransport(limit := Limiter(1), retry=QUICK, check=check)
+    with answering() as (url, _):
+        async with httpx.AsyncClient(transport=transport) as client:
+            assert (await client.get(url)).text == "reply 2" and idle(limit)
 
 
 async def test_the_default_transport_has_no_cap_of_its_own(two_backends, package):
@@ -339,6 +453,8 @@ def test_misuse_says_what_to_do():
         (lambda: runpool.httpx2.AsyncTransport(Limiter(), httpx.AsyncHTTPTransport()), "httpx2"),
         (lambda: runpool.httpx.AsyncTransport(Limiter(), httpx.HTTPTransport()), "AsyncHTTP"),
         (lambda: runpool.httpx.AsyncTransport(Limiter(), retry=3), "must be a Retry"),
+        (lambda: runpool.httpx.AsyncTransport(Limiter(), check=3), "check must be"),
+        (lambda: runpool.httpx.Transport(sync.Limiter(), check=anyio.sleep), "check must be"),
     ]:
         with pytest.raises(TypeError, match=words):
             make()
