@@ -18,18 +18,21 @@ class RunpoolError(Exception):
 
 
 class Aborted(RunpoolError):
-    """The call's ``cancel_scope`` fired before the batch was done.
+    """The call's ``cancel_scope`` fired before the batch was done, or it reached ``max_failures``.
 
     ``finished`` holds, by input index, the outcome of each item that had finished and
     had not yet been handed over.
     """
 
-    def __init__(self, finished: dict[int, Outcome[Any]] | None = None) -> None:
+    _why = ""  # for one that an earlier release has pickled
+
+    def __init__(self, finished: dict[int, Outcome[Any]] | None = None, why: str = "") -> None:
         super().__init__()
-        self.finished = finished or {}
+        self.finished, self._why = finished or {}, why
 
     def __str__(self) -> str:
-        return f"the batch was cancelled; .finished holds {len(self.finished)} outcome(s)"
+        why = self._why or "the batch was cancelled"
+        return f"{why}; .finished holds {len(self.finished)} outcome(s)"
 
 
 class JobCancelled(RunpoolError):

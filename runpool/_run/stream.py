@@ -56,6 +56,12 @@ class Stream:
     def leave(self) -> None:
         self._left, self._yield_at = True, 0
 
+    def take_error(self, own: BaseException | None) -> BaseException | None:
+        """What to raise as the block ends. `own` is the error of its body, if any."""
+        if own is None and self._batch.gave_up_on is not None and not self._told_ending:
+            return self._batch.take_ending()
+        return self._batch.take_error()
+
     def _yielded(self) -> None:
         if self._pool.loop.name == "asyncio":
             self._yield_at = monotonic() + _ASYNCIO_TURN
@@ -104,7 +110,7 @@ class StreamBlock(AbstractAsyncContextManager[AsyncIterator[R], None]):
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self._stream.leave()
-        await self._batch.pool.leave_block(error, self._batch.take_error)
+        await self._batch.pool.leave_block(error, lambda: self._stream.take_error(error))
 
     def __aiter__(self) -> NoReturn:
         raise TypeError(

@@ -180,7 +180,8 @@ class BlockingBatch:
                 self._tell_user()
             if (caught_up := self._caught_up) is not None:
                 self._loop.post(caught_up.set)
-            wanted = self._input is not None and self._read < may_read and self.batch.pool.open
+            is_open = self.batch.pool.open and not self.batch.exhausted
+            wanted = self._input is not None and self._read < may_read and is_open
             if wanted and (must_read or not done):
                 self._read_one()
                 must_read = False
@@ -233,14 +234,14 @@ class BlockingBatch:
 
 class BlockingStream(Iterator[R]):
     def __init__(self, batch: BlockingBatch, buffer: ResultBuffer) -> None:
-        self._batch, self._stream = batch, Stream(batch.batch, buffer)
+        self._batch, self.inner = batch, Stream(batch.batch, buffer)
         self._next: Errand[Any] | None = None  # it stays if Ctrl-C interrupts the wait for it
         self.left = False
 
     def __next__(self) -> R:
         async def take() -> Any:
             with awaited_by(jobs) if jobs else nullcontext():
-                return await anext(self._stream)
+                return await anext(self.inner)
 
         if self.left:
             raise RuntimeError("a stream must be read inside its 'with' block")
@@ -281,7 +282,7 @@ class StreamBlock(AbstractContextManager[Iterator[R], None]):
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self._stream.left = True
-        self._batch.finish(error, self._batch.batch.take_error)
+        self._batch.finish(error, lambda: self._stream.inner.take_error(error))
 
     def __iter__(self) -> NoReturn:
         raise TypeError(

@@ -47,6 +47,14 @@ class _StreamOptions(_Options[T, R], total=False):
     buffer: float | None
 
 
+class _SettledOptions(_Options[T, R], total=False):
+    max_failures: int | None
+
+
+class _SettledStreamOptions(_StreamOptions[T, R], total=False):
+    max_failures: int | None
+
+
 @overload
 def map_concurrent(
     fn: Callable[[T], Awaitable[R]], items: Items[T], **options: Unpack[_Options[T, R]]
@@ -83,16 +91,17 @@ def map_concurrent(
 
 @overload
 def map_settled(
-    fn: Callable[[T], Awaitable[R]], items: Items[T], **options: Unpack[_Options[T, R]]
+    fn: Callable[[T], Awaitable[R]], items: Items[T], **options: Unpack[_SettledOptions[T, R]]
 ) -> list[Value[R] | Error]: ...
 @overload
 def map_settled(
-    fn: Callable[[T], R], items: Items[T], **options: Unpack[_Options[T, R]]
+    fn: Callable[[T], R], items: Items[T], **options: Unpack[_SettledOptions[T, R]]
 ) -> list[Value[R] | Error]: ...
 def map_settled(
     fn: Callable[[T], Any],
     items: Items[T],
     *,
+    max_failures: int | None = None,
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
@@ -178,16 +187,17 @@ def stream_concurrent(
 
 @overload
 def stream_settled(
-    fn: Callable[[T], Awaitable[R]], items: Items[T], **options: Unpack[_StreamOptions[T, R]]
+    fn: Callable[[T], Awaitable[R]], items: Items[T], **options: Unpack[_SettledStreamOptions[T, R]]
 ) -> StreamBlock[Settled[T, R]]: ...
 @overload
 def stream_settled(
-    fn: Callable[[T], R], items: Items[T], **options: Unpack[_StreamOptions[T, R]]
+    fn: Callable[[T], R], items: Items[T], **options: Unpack[_SettledStreamOptions[T, R]]
 ) -> StreamBlock[Settled[T, R]]: ...
 def stream_settled(
     fn: Callable[[T], Any],
     items: Items[T],
     *,
+    max_failures: int | None = None,
     ordered: bool = True,
     buffer: float | None = None,
     concurrency: float | Adaptive | None = None,

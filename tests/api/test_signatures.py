@@ -30,6 +30,8 @@ STREAM = [("ordered", True), ("buffer", None), *MAP]
 # A cancel scope belongs to an event loop, and a blocking caller has none.
 BLOCKING_MAP = [option for option in MAP if option[0] != "cancel_scope"]
 BLOCKING_STREAM = [option for option in STREAM if option[0] != "cancel_scope"]
+# The others stop at the first failure.
+SETTLED = [("max_failures", None)]
 # A thread cannot be stopped.
 IN_THREAD = [option for option in JOB if option[0] != "timeout"]
 # A block cannot be run again, and its caller can put a deadline around it. Only it can be refused.
@@ -39,15 +41,15 @@ QUEUED = [("id", None), ("front", False), *JOB]
 
 OPTIONS = {
     runpool.map_concurrent: MAP,
-    runpool.map_settled: MAP,
+    runpool.map_settled: SETTLED + MAP,
     runpool.for_each: MAP,
     runpool.stream_concurrent: STREAM,
-    runpool.stream_settled: STREAM,
+    runpool.stream_settled: SETTLED + STREAM,
     sync.map_concurrent: BLOCKING_MAP,
-    sync.map_settled: BLOCKING_MAP,
+    sync.map_settled: SETTLED + BLOCKING_MAP,
     sync.for_each: BLOCKING_MAP,
     sync.stream_concurrent: BLOCKING_STREAM,
-    sync.stream_settled: BLOCKING_STREAM,
+    sync.stream_settled: SETTLED + BLOCKING_STREAM,
     sync.Limiter.run: IN_THREAD,
     sync.Limiter.__call__: IN_THREAD,
     sync.Limiter.slot: BLOCK,
@@ -93,6 +95,7 @@ def test_options_are_keyword_only_except_where_there_is_no_function_to_come_firs
 )
 def test_a_job_option_has_one_type(family):
     """The families differ in that a map knows its item's type, which its functions are given."""
+    family = family + [SETTLED + options for options in family]
     functions = [function for function, options in OPTIONS.items() if options in family]
     for name, _ in JOB:
         assert len({function.__annotations__[name] for function in functions}) == 1, name
