@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .._base.loops import protected
@@ -12,13 +13,23 @@ from ..sync._job import ThreadJob
 from .dropped import Watched
 
 
+def _end_job(callers: Callers, job: Call, error: BaseException | None) -> None:
+    callers.end(job, error, None, stopping=not isinstance(error, Exception))
+    job.take_error()
+
+
+def _end_job_from_any_thread(callers: Callers, job: Call) -> None:
+    with suppress(RuntimeError):  # the loop has ended
+        callers.scheduler.loop.post(partial(_end_job, callers, job, None))
+
+
 class AsyncBody(Watched):
     """A response's stream, which ends its job when it is closed, fails or is dropped."""
 
     def __init__(self, callers: Callers, job: Call, stream: Any) -> None:
         self._callers, self._stream = callers, stream
         self._job: Call | None = job
-        self.watch()
+        self.watch(partial(_end_job_from_any_thread, callers, job))
 
     def anyone_waits(self) -> bool:
         return self._callers.scheduler.total.pending > 0
@@ -49,16 +60,8 @@ class AsyncBody(Watched):
 
     def _end(self, error: BaseException | None = None) -> None:
         job, self._job = self._job, None
-        if job is not None:
-            self.forget()
-            self._callers.end(job, error, None, stopping=not isinstance(error, Exception))
-            job.take_error()
-
-    def __del__(self) -> None:
-        if self._job is not None:
-            self.forget()
-            with suppress(RuntimeError):  # the loop has ended
-                self._callers.scheduler.loop.post(self._end)
+        if job is not None and self.forget():
+            _end_job(self._callers, job, error)
 
 
 class Body(Watched):
@@ -66,7 +69,7 @@ class Body(Watched):
 
     def __init__(self, job: ThreadJob, stream: Any) -> None:
         self._job, self._stream = job, stream
-        self.watch()
+        self.watch(job.let_go)
 
     def anyone_waits(self) -> bool:
         return self._job.callers.scheduler.total.pending > 0
@@ -101,7 +104,3 @@ class Body(Watched):
         except BaseException:
             job.give_up()
             raise
-
-    def __del__(self) -> None:
-        if self.forget():
-            self._job.let_go()

@@ -3,6 +3,9 @@
 A `break` out of an SDK's stream leaves its response in a cycle of references, and its slot comes
 back only when the collector finds that. Once every slot is held so, nothing runs, and so neither
 does the collector. A thread watches for that, and runs it.
+
+A full collection stops every thread, and until it has run, a dropped response looks just like one
+whose reader is busy between chunks. So the thread lets a response lie unread for seconds first.
 """
 
 from __future__ import annotations
@@ -13,8 +16,9 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
-_TICK = 0.1  # seconds
+_TICK = 1.0  # seconds
 
 
 class Watched:
@@ -23,8 +27,14 @@ class Watched:
     reading = False  # whether someone is waiting for its next chunk
     idle_ticks = 0  # since its last chunk, while others waited
 
-    def watch(self) -> None:
-        _open[id(self)] = weakref.ref(self)
+    def watch(self, on_drop: Callable[[], object]) -> None:
+        """Call `on_drop`, which must not refer to the stream, if it is collected before `forget`.
+
+        A `__del__` would run for closed streams too, and Python discards a Ctrl-C that arrives
+        during one. A weak reference's callback goes away with the reference.
+        """
+        key = id(self)
+        _open[key] = weakref.ref(self, lambda _: _open.pop(key, None) and on_drop())
         if not _watcher.is_awake:
             _watcher.wake()
 
@@ -40,13 +50,14 @@ class Watched:
 _open: dict[int, weakref.ref[Watched]] = {}
 
 
-def _may_be_dropped(reference: weakref.ref[Watched]) -> bool:
-    stream = reference()
+def _may_be_dropped(key: int) -> bool:
+    reference = _open.get(key)
+    stream = None if reference is None else reference()
     if stream is None or stream.reading or not stream.anyone_waits():
         return False
     stream.idle_ticks += 1
-    # After 2, 4, 8 ticks and so on, so that one which is merely being kept costs little.
-    return stream.idle_ticks > 1 and stream.idle_ticks.bit_count() == 1
+    # After 4, 8, 16 ticks and so on, so that one which is merely being kept costs little.
+    return stream.idle_ticks >= 4 and stream.idle_ticks.bit_count() == 1
 
 
 class _Watcher:
@@ -72,7 +83,7 @@ class _Watcher:
             self.is_awake = False
             if not _open:
                 needed.wait()
-            elif sum(map(_may_be_dropped, _open.copy().values())):
+            elif sum(map(_may_be_dropped, list(_open))):
                 gc.collect()
 
 
