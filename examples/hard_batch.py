@@ -4,13 +4,11 @@ OPENAI_API_KEY=... MODEL=... python hard_batch.py prompts.txt > answers.jsonl
 """
 
 import json
-import math
 import os
 import sys
 from pathlib import Path
 
 import anyio
-import httpx2
 import openai
 
 import runpool
@@ -18,8 +16,8 @@ from runpool.httpx2 import AsyncTransport
 
 
 async def main(file):
-    limit = runpool.Limiter(runpool.Adaptive())  # sees every request, the SDK's own retries too
-    http = httpx2.AsyncClient(transport=AsyncTransport(limit, retry=runpool.Retry()))
+    limit = runpool.Limiter(runpool.Adaptive())  # sees every request, and its quota headers
+    http = openai.DefaultAsyncHttpxClient(transport=AsyncTransport(limit))
     async with openai.AsyncOpenAI(http_client=http) as client:
 
         async def ask(prompt):
@@ -30,9 +28,9 @@ async def main(file):
         async with runpool.stream_settled(
             ask,
             file.read_text("utf-8").splitlines(),
-            concurrency=math.inf,  # the limiter decides
+            limiter=limit,
             buffer=1000,
-            retry=runpool.Retry(on=(openai.InternalServerError, openai.APIConnectionError)),
+            retry=runpool.Retry(),
             checkpoint=file.with_suffix(".db"),
         ) as results:
             async for each in results:

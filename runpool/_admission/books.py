@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._base.loops import Clock, Loop
@@ -12,7 +12,7 @@ from .keys import Keys
 from .limits import Limits
 from .listener import Listener
 from .order import Order
-from .records import Ticket, Total
+from .records import Loan, Ticket, Total
 
 
 class Books:
@@ -23,6 +23,7 @@ class Books:
         self.total = total = Total()
         self.submitters, self.holders = total.submitters, total.holders
         self.unstarted: dict[Ticket, None] = {}  # GRANTED, oldest first
+        self.loans: dict[Ticket, Loan] = {}  # by the job that has made requests
         self.blocked: Ticket | None = None  # the first in line, if some slots are free but too few
         self.heaviest = 1  # the largest weight since the limiter was last idle
         self.claims = 0  # see `Scheduler.claim`
@@ -34,6 +35,10 @@ class Books:
         # Calls to make once the change is over, each with its argument
         self.notices: deque[tuple[Callable[[Any], object], Any]] = deque()
 
+    def charged(self) -> Iterator[Ticket]:
+        """The holders, but for those whose requests are charged to the rates in their stead."""
+        yield from (each for each in self.holders if each not in self.loans)
+
     @property
     def in_use(self) -> bool:
-        return bool(self.claims or self.total.active or self.total.pending)
+        return bool(self.claims or self.total.active or self.total.pending or self.loans)

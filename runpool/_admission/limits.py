@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Final, Literal, TypeAlias
 
 from .._base.loops import Loop
@@ -33,6 +33,8 @@ KEY_BUSY: Final = "key busy"  # a later answer only: it is still asking, and wai
 # One of those; a time before which it cannot start; or the error that it is refused with.
 Answer: TypeAlias = Literal["grant", "no slot", "asked", "key busy"] | float | Exception
 
+# Takes the true amounts of an attempt's cost, and the time.
+Correction: TypeAlias = Callable[[Mapping[str, float], float], None]
 
 _NO_RULES = KeyRules()
 
@@ -136,7 +138,16 @@ class Limits(ABC):
         """Undo `take`: but for its rates if the ticket is RUNNING, and else in full."""
 
     @abstractmethod
-    def correct(self, ticket: Ticket, amounts: Mapping[str, float], now: float) -> None: ...
+    def lend(self, ticket: Ticket, now: float, *, with_key: bool) -> None:
+        """Undo `take` in full for a RUNNING ticket, but for its key's part unless `with_key`."""
+
+    def take_back(self, ticket: Ticket) -> bool:
+        """Take just the slots that it has lent, if that can be done at once."""
+        return False
+
+    @abstractmethod
+    def correction_for(self, ticket: Ticket) -> Correction:
+        """For a ticket that has its grant. It also works once the attempt has ended."""
 
     @abstractmethod
     def pause(self, seconds: float, key_state: KeyState | None, now: float) -> None: ...
@@ -244,13 +255,33 @@ class LocalLimits(Limits):
             if self._over_cap:
                 self._take_stock()
 
-    def correct(self, ticket: Ticket, amounts: Mapping[str, float], now: float) -> None:
+    def lend(self, ticket: Ticket, now: float, *, with_key: bool) -> None:
         if (charge := ticket.charge) is not None:
-            cost = {**charge.cost, **amounts}
-            for each in self._meters, None if ticket.key_state is None else ticket.key_state.meters:
-                if each is not None:
-                    each.correct(charge, cost, now)
-            charge.cost = cost
+            if charge.start is None:
+                self.start(ticket, now)
+            if self._meters is not None:
+                self._meters.take_back(charge, now)
+            if ticket.key_state is not None and (keyed := ticket.key_state.meters) is not None:
+                keyed.take_back(charge, now) if with_key else keyed.finish(charge, now)
+            ticket.charge = None
+        self.release(ticket, now)
+
+    def take_back(self, ticket: Ticket) -> bool:
+        taken = self._slots is None or self._slots.take(ticket.weight)
+        self._take_stock()
+        return taken
+
+    def correction_for(self, ticket: Ticket) -> Correction:
+        def correct(amounts: Mapping[str, float], now: float) -> None:
+            if (charge := ticket.charge or spent) is not None:
+                cost = {**charge.cost, **amounts}
+                for each in self._meters, None if key_state is None else key_state.meters:
+                    if each is not None:
+                        each.correct(charge, cost, now)
+                charge.cost = cost
+
+        spent, key_state = ticket.charge, ticket.key_state
+        return correct
 
     def pause(self, seconds: float, key_state: KeyState | None, now: float) -> None:
         paused = self if key_state is None else key_state

@@ -327,6 +327,15 @@ class Meters:
         for pace in self.paces:
             pace.next_at -= _amount(pace.unit, charge.cost) * pace.gap
 
+    def take_back(self, charge: Charge, now: float) -> None:
+        """Undo `reserve` and `start`, for a job whose request is charged in its place."""
+        assert charge.start is not None
+        self.refund(charge)
+        for meter in self.each:
+            if not meter.from_finish:
+                meter.held += (amount := _amount(meter.unit, charge.cost))
+                meter.correct(-amount, charge.start, now)
+
     def start(self, charge: Charge, time: float) -> None:
         for meter in self.each:
             if not meter.from_finish:
@@ -346,17 +355,17 @@ class Meters:
         self.history.add((time if charge.start is None else charge.start, time, 1, charge.cost))
 
     def correct(self, charge: Charge, cost: Cost, now: float) -> None:
-        """Count a running job at `cost`. `charge.cost` must still be what it was counted at."""
+        """Count a job at `cost`. `charge.cost` must still be what it was counted at."""
         overdue: dict[str, float] = {}
         for meter in self.each:
             unit = meter.unit
             if unit is None or not (change := cost.get(unit, 0) - charge.cost.get(unit, 0)):
                 continue
-            if meter.from_finish or charge.start is None:
+            if (time := charge.end if meter.from_finish else charge.start) is None:
                 meter.held += change
             else:
-                meter.correct(change, charge.start, now)
-                if change > 0 and charge.start + meter.span <= now:
+                meter.correct(change, time, now)
+                if change > 0 and time + meter.span <= now:
                     overdue[unit] = change
         if overdue:  # it was charged now and not at the job's start, so a new rate does likewise
             self.history.add((now, now, 0, overdue))

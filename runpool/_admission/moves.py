@@ -24,10 +24,13 @@ from .records import (
     REJECTED,
     SUCCEEDED,
     WAITING,
+    Loan,
     Submitter,
     Ticket,
 )
 from .reporting import Reporter
+
+_FRACTIONS = 2**20  # places in line between one job's and the next's, for its requests
 
 
 class Moves(Books):
@@ -72,6 +75,7 @@ class Moves(Books):
             and submitter.used <= submitter.cap
             and not (submitter.paused or submitter.keeps_places or submitter.away)
             and self.listener is None
+            and not self.loans
         ):
             return False
         del self.holders[ticket]
@@ -81,7 +85,10 @@ class Moves(Books):
     def _free_slot(self, ticket: Ticket, now: float) -> None:
         """Undo `_grant`, and the `Limits.take` before it."""
         submitter, total = ticket.submitter, self.total
-        self.limits.release(ticket, now)
+        if not (self.loans and ticket in self.loans and self.loans[ticket].is_out):
+            self.limits.release(ticket, now)
+            total.active -= 1
+            total.used -= ticket.weight
         if ticket.state == GRANTED:
             if self.listener is not None:
                 self.listener.taken_back(ticket, now)
@@ -89,8 +96,6 @@ class Moves(Books):
             total.starting -= 1
             submitter.starting -= 1
         del self.holders[ticket]
-        total.active -= 1
-        total.used -= ticket.weight
         submitter.active -= 1
         submitter.used -= ticket.weight if submitter.weighted else 1
         if submitter.away or submitter.returning:
@@ -100,9 +105,44 @@ class Moves(Books):
         if submitter.turn is None and submitter.line.size:
             self.order.offer(submitter)
         if (key_state := ticket.key_state) is not None:
-            del key_state.holders[ticket]
+            key_state.holders.pop(ticket, None)
             if key_state.lanes or key_state.stopped_lines:
                 self.order.reopen(key_state)
+
+    def _lend(self, job: Ticket, request: Ticket, now: float) -> None:
+        """Were a job and its request each to need a slot, a full limiter would deadlock.
+
+        So a job gives up its slot while it has any request, and they wait at its place in line,
+        ahead of the jobs that have yet to start. The first is charged to the rates in its stead.
+        """
+        request.rank, request.weight = request.rank or job.rank, max(request.weight, job.weight)
+        request.seq = job.seq + (next(self._seq) % _FRACTIONS + 1) / (_FRACTIONS + 1)
+        if (loan := self.loans.get(job)) is None:
+            loan = self.loans[job] = Loan()
+            request.cost = {**(job.cost or {}), **(request.cost or {})}
+            if self.listener is not None:
+                self.listener.taken_back(job, now)
+        loan.requests[request] = None
+        shared = job.key_state if job.key == request.key else None
+        if not loan.is_out:
+            self.limits.lend(job, now, with_key=shared is not None)
+            loan.is_out = True
+            self.total.active -= 1
+            self.total.used -= job.weight
+        if shared is not None:
+            shared.holders.pop(job, None)
+            self.order.reopen(shared)
+
+    def _repay(self, job: Ticket, request: Ticket) -> None:
+        """A request has ended. After the last, the job has its slot back before anyone else can."""
+        if (loan := self.loans.get(job)) is not None and request in loan.requests:
+            del loan.requests[request]
+            if not loan.requests and self.limits.take_back(job):
+                loan.is_out = False
+                self.total.active += 1
+                self.total.used += job.weight
+                if (key := job.key_state) is not None and len(key.holders) < key.cap:
+                    key.holders[job] = None
 
     def let_back_in(self, submitter: Submitter) -> None:
         """Those that have stepped aside get their places back in the order in which they asked."""
@@ -174,6 +214,8 @@ class Moves(Books):
         if ticket.key_state is not None:
             ticket.key_state.succeeded += state == SUCCEEDED
             self._leave_key(ticket, now)
+        if self.loans and ticket.lender is not None:
+            self._repay(ticket.lender, ticket)
         if submitter.keeps_places and state in (SUCCEEDED, FAILED):
             submitter.kept += 1
             submitter.used += 1

@@ -91,9 +91,12 @@ class Ticket:
     cost: Mapping[str, float] | None
     may_wait = True  # false for `slot(wait=False)`, and for a caller that may be shed
     outer: Ticket | None = None  # for a direct call: the job of a map or queue that it is part of
-    lends_place = False  # whether that job is nothing but this call
+    lends_place = False  # whether that job can only wait while this call does
+    lender: Ticket | None = None  # for a request: the job that makes it, if on the same limiter
 
-    seq: int  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
+    seq: (
+        float  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
+    )
     kept_place: bool  # from its second attempt: whether that has the `seq` of the one before
     since: float  # when this attempt began to wait
     entry: Entry  # while it is WAITING: its place in a line
@@ -113,7 +116,7 @@ class Ticket:
         self.charge: Charge | None = None  # while it is GRANTED or RUNNING under a local rate
 
     @property
-    def place(self) -> tuple[float, int]:
+    def place(self) -> tuple[float, float]:
         """Lower goes first."""
         return self.rank, self.seq
 
@@ -133,6 +136,16 @@ class Ticket:
     def interrupt(self, reason: Exception, within: float = math.inf) -> None:
         """If it is running, cancel the attempt, which then ends with `reason`."""
         raise NotImplementedError
+
+
+class Loan:
+    """A RUNNING job's slot, from the job's first request to the end of its attempt."""
+
+    __slots__ = ("is_out", "requests")
+
+    def __init__(self) -> None:
+        self.requests: dict[Ticket, None] = {}  # those that have not ended
+        self.is_out = False  # whether the job is without its slot
 
 
 class Scope:
@@ -387,7 +400,9 @@ class KeyState(Scope):
         # `Order`'s
         self.lanes: dict[Submitter, Lane] = {}
         self.next_lanes: Line[Lane] | None = None  # made when first needed: most keys never wait
-        self.closed_from: tuple[float, int] | None = None  # the place of the ticket that it refused
+        self.closed_from: tuple[float, float] | None = (
+            None  # the place of the ticket that it refused
+        )
         self.timer: Entry | None = None  # while it is closed until a known time
         self.stopped_lines: dict[Submitter, None] = {}  # by a ticket of this key that is too heavy
         self.rate_limited = self.counted_as_limited = False

@@ -32,6 +32,10 @@ class Reporter:
         self._cost_groups: dict[Hashable, CostGroup] = {}
         self._paused_and_full = (False, False)  # as the predicates last saw them
 
+    def _has_lenders(self, counts: Counted) -> bool:
+        """The limiter does not count a job as active while its slot is lent."""
+        return counts is self._books.total and bool(self._books.loans)
+
     # Listeners
 
     def subscribe(self, counts: Counted, callback: Callable[[Event], object]) -> Callable[[], None]:
@@ -140,7 +144,7 @@ class Reporter:
                 if audience.has_waiting and not counts.starting:  # `started` comes first
                     audience.has_waiting = False
                     notify((audience.emit, _EMPTY))
-                if audience.has_work and not counts.active:
+                if audience.has_work and not (counts.active or self._has_lenders(counts)):
                     audience.has_work = False
                     notify((audience.emit, _IDLE))
             if audience.predicates:

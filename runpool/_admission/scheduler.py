@@ -31,7 +31,7 @@ from . import deadlock
 from .alarm import Alarm, ClockWatcher
 from .controls import Controls
 from .keys import Keys
-from .limits import ASKED, GRANT, KEY_BUSY, NO_SLOT, Answer, Limits
+from .limits import ASKED, GRANT, KEY_BUSY, NO_SLOT, Answer, Correction, Limits
 from .listener import Listener
 from .moves import Moves
 from .records import (
@@ -78,7 +78,7 @@ class Scheduler(Moves):
         self._alarm = Alarm(self.clock)
         self._delivering = False
         self._needs_upkeep = True  # whether `_dispatch` has work to do even if it grants nothing
-        self._last_suspect = -1  # the `seq` of the latest ticket to be checked for a deadlock
+        self._last_suspect = -1.0  # the `seq` of the latest ticket to be checked for a deadlock
 
     def listen(self) -> Listener:
         """The listener, which is made when it is first needed."""
@@ -135,6 +135,10 @@ class Scheduler(Moves):
     def submit(self, ticket: Ticket, front: bool = False) -> None:
         """Put a NEW ticket in line. One that could never be granted fails at once."""
         submitter, limits, now = ticket.submitter, self.limits, self.clock.now()
+        if (lender := ticket.lender) is not None and self._may_lend(lender, ticket):
+            self._lend(lender, ticket, now)
+        else:
+            ticket.seq = -next(self._seq) - 1 if front else next(self._seq)
         if ticket.key is not None or ticket.weight > 1 or ticket.cost or limits.counts_units:
             try:
                 if ticket.key is not None:
@@ -151,8 +155,7 @@ class Scheduler(Moves):
             self.remove(ticket, verdict, now)
             self._commit(now)
             return
-        ticket.since, ticket.seq = now, -next(self._seq) - 1 if front else next(self._seq)
-        ticket.state = WAITING
+        ticket.since, ticket.state = now, WAITING
         self.total.pending += 1
         submitter.pending += 1
         if self.reporter.listening and ticket.may_wait:
@@ -175,6 +178,11 @@ class Scheduler(Moves):
                 self._dispatch(now)
                 self._make_room_for(ticket)
         self._commit(now)
+
+    def _may_lend(self, job: Ticket, request: Ticket) -> bool:
+        """Limits that are kept elsewhere cannot part a job's slot from that of its key."""
+        keeps_key = self.limits.key_rules.limits_keys and job.key not in (None, request.key)
+        return not (keeps_key and self.limits.answers_later)
 
     def reject(self, ticket: Ticket, error: Exception) -> None:
         """Fail a NEW ticket whose options are at fault."""
@@ -252,6 +260,8 @@ class Scheduler(Moves):
             self._free_slot(ticket, now)
         if self.listener is not None:
             self.listener.ended(ticket, state, now)
+        if self.loans:
+            self.loans.pop(ticket, None)
         if state not in PENDING:
             self._end(ticket, state, error, now)
         else:
@@ -339,13 +349,16 @@ class Scheduler(Moves):
             ticket.submitter.on_changed(ticket)
         self._commit(now)
 
-    def correct_cost(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
-        if ticket.state != RUNNING:
+    def correct_cost(
+        self, ticket: Ticket, amounts: Mapping[str, float], correct: Correction | None = None
+    ) -> None:
+        """`correct` is for a ticket whose attempt may have ended."""
+        if correct is None and ticket.state != RUNNING:
             raise RuntimeError("correct_cost() must be called while its job runs")
         self.limits.check_units(amounts)
-        self.limits.correct(ticket, amounts, now := self.clock.now())
-        if ticket.key_state is not None:
-            self.order.reopen(ticket.key_state)
+        (correct or self.limits.correction_for(ticket))(amounts, now := self.clock.now())
+        if (key_state := self.keys.states.get(ticket.key)) is not None:
+            self.order.reopen(key_state)
         self._commit(now)
 
     def may_reuse(self, ticket: Ticket) -> bool:
@@ -357,7 +370,7 @@ class Scheduler(Moves):
         total = self.total
         if total.pending or total.starting or self.reporter.listening or ticket.charge:
             return False
-        if self.listener is not None and not self.listener.may_reuse(ticket):
+        if self.loans or (self.listener is not None and not self.listener.may_reuse(ticket)):
             return False
         return self.limits.cap_only and ticket.submitter.used <= ticket.submitter.cap
 

@@ -281,7 +281,7 @@ class Limiter(BaseLimiter):
         rates = rate_list("rate", value)
         self._scheduler.bind()
         self._rate = value
-        change = functools.partial(self._limits.set_rates, rates, self._scheduler.holders)
+        change = functools.partial(self._limits.set_rates, rates, self._scheduler.charged())
         self._scheduler.controls.change_limits(change, afresh=True)
 
     @property

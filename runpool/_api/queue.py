@@ -249,5 +249,5 @@ class Queue:
         return self._scheduler.reporter.subscribe(self._submitter, callback)
 
 
-def _place(ticket: Ticket) -> tuple[bool, tuple[float, int]]:
+def _place(ticket: Ticket) -> tuple[bool, tuple[float, float]]:
     return ticket.state in (BACKING_OFF, HELD), ticket.place

@@ -39,7 +39,7 @@ class Line(Generic[T]):
         """The items, in no particular order."""
         return (entry[2] for entry in chain(self._in_order, self._heap) if len(entry) == 3)
 
-    def push(self, rank: float, seq: int, item: T) -> Entry:
+    def push(self, rank: float, seq: float, item: T) -> Entry:
         entry = [rank, seq, item]
         in_order = self._in_order
         if not in_order or in_order[-1] < entry:

@@ -32,8 +32,8 @@ def default_transport(httpx: Any, *, is_async: bool, trust_env: bool) -> Any:
 
 
 @cache
-def _subclass(ours: type, base: type) -> type:
-    return type(ours.__name__, (ours, base), {})
+def _subclass(ours: type, *bases: type) -> type:
+    return type(ours.__name__, (ours, *bases), {})
 
 
 def _is_exempt(url: Any, entry: str, *, is_httpx2: bool) -> bool:
@@ -72,6 +72,7 @@ class _Pools:
             verify=httpx.create_ssl_context(trust_env=trust_env),  # slow to make, so it is shared
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
         )
+        self.new_use: type[_Use] = _subclass(_Use, httpx.SyncByteStream, httpx.AsyncByteStream)
         settings = getproxies() if trust_env else {}
         self._no_proxy = settings.get("no", "").lower().replace(",", " ").split()
         self._is_exempt = partial(_is_exempt, is_httpx2=httpx.__name__ == "httpx2")
@@ -152,7 +153,7 @@ class _Transport:
         self._pools = pools
 
     def handle_request(self, request: Any) -> Any:
-        use = _Use(self._pools, request.url)
+        use = self._pools.new_use(self._pools, request.url)
         try:
             response = use.pool.transport.handle_request(request)
         except BaseException:
@@ -171,7 +172,7 @@ class _AsyncTransport:
         self._pools = pools
 
     async def handle_async_request(self, request: Any) -> Any:
-        use = _Use(self._pools, request.url)
+        use = self._pools.new_use(self._pools, request.url)
         try:
             response = await use.pool.transport.handle_async_request(request)
         except BaseException:

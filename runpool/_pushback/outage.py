@@ -348,16 +348,15 @@ class Circuit:
 
     def _wait(self) -> float:
         """How long what is at stake is worth waiting for."""
-        shares, wider = max(len(self.waiting) + bool(self.probe), 1), self.parent or self
+        wider, shares = self.parent or self, max(len(self.waiting) + bool(self.probe), 1.0)
+        shares += self.waiting.behind() if self.is_open else 0  # those would be rejected too
         if self.is_unknown:
             shares = 1
-        elif self.is_open and self.waiting.has_more_behind():  # that would be rejected too
-            shares = self._failures
         elif wider.is_open or (self.parent and wider.is_troubled):  # no key is being served
             assert isinstance(wider.scope, Counted)
             shares = max(shares, wider.scope.pending + wider.scope.active)
         least = max(QUOTA_WAIT * self._was_refused, self.tuning.patience if self.tuning else 0)
-        return min(self._give_up, max(least, shares * self._give_up / self._failures))
+        return min(self._give_up, max(least, self._give_up * min(shares / self._failures, 1)))
 
     def _probe_due(self, now: float) -> float:
         if self.probe is not None:

@@ -13,6 +13,7 @@ from .._base.replies.services import Meaning
 from .._values.events import Event
 from .._values.pushback import GIVE_UP, Adaptive, Breaker
 from .._values.retry import is_overload
+from .failures import Failures
 from .holds import LONG, Holds
 from .outage import Circuit, Tools, began
 from .tuning import Tuning
@@ -28,6 +29,7 @@ class Trouble(NamedTuple):
     wait: float | None  # for a refusal: the seconds that it has named
     pauses: bool  # whether it speaks for the job's whole key, limiter or map, and not just the job
     lasts: float  # for one that is not worth waiting out: seconds for which to fail jobs unsent
+    below: Failures | None  # if it is that of the job's own request: the request's failures
 
 
 class Pushback:
@@ -94,30 +96,38 @@ class Pushback:
 
         `delay` is the back-off, or None if there is no retry.
         """
-        tunings, wait, pauses, lasts = trouble
+        tunings, wait, pauses, lasts, below = trouble
         now, failures = self._scheduler.clock.now(), ticket.failures
+        # If its request was on this limiter too, it is the same call, and has been heard of.
+        is_echo = below is not None and ticket in self._scheduler.loans
+        if below is not None:
+            failures.is_suspect |= below.is_suspect
+            ticket.call_number = below.call_number if is_echo else ticket.call_number
         failures.call_number = ticket.call_number = ticket.call_number or self._next_number()
         own = self._own_circuit(ticket)
         circuits = self._circuits(ticket)
         was_open = any(each.is_open for each in circuits)
         is_probe = any(each.probe is ticket for each in circuits)
+        failures.was_probe = is_probe = is_probe or (below is not None and below.was_probe)
         own.failed(ticket, failures.error, wait, now)
         if lasts and pauses:
             _ban(own, lasts, now)
             return FAILED
         is_first_wait = False  # then every call in flight may be refused, by a healthy server
         if wait is None or not failures.is_alone:
+            may_retry = delay is not None or failures.is_carried_over
             if wait and pauses:
                 own.first_wait_ends = min(own.first_wait_ends, now + wait)
                 is_first_wait = began(ticket, now) < own.first_wait_ends
             for tuning in () if was_open else tunings:
-                tuning.failed(ticket, failures.error, wait, delay is not None, now)
-            if not is_first_wait:
+                tuning.failed(ticket, failures.error, wait, may_retry, now)
+            if not (is_first_wait or is_echo):
                 self._add_to_rows(ticket, own, now)
         for each in circuits if lasts else ():
             if each.is_open and (each is own or not was_open):
                 _ban(each, lasts, now)
-        if delay is None or any(each.has_given_up for each in circuits):
+        failures.was_given_up = any(each.has_given_up for each in circuits)
+        if delay is None or failures.was_given_up:
             return FAILED
 
         is_open = any(each.is_open for each in circuits)
@@ -168,7 +178,9 @@ class Pushback:
         circuits = self._circuits(ticket)
         opened = [each for each in circuits if each.is_open]
         for circuit in opened:
-            if circuit.probe is not None and self._is_called_by(circuit.probe):
+            if circuit.probe and (
+                circuit.probe is ticket.lender or self._is_called_by(circuit.probe)
+            ):
                 circuit.probe = ticket  # that one cannot reach the server until this one has
         if not opened or opened[-1].probe is ticket:
             return False
@@ -206,9 +218,11 @@ class Pushback:
                 circuit.tuning.drop(ticket)
 
     def ended(self, ticket: Ticket, state: str, now: float) -> None:
-        if is_served := state == SUCCEEDED:
+        has_lent = ticket in self._scheduler.loans  # then its requests have spoken for it
+        if state == SUCCEEDED and not has_lent:
             self._note_served(ticket)
         for circuit in reversed(self._circuits(ticket)):
+            is_served = state == SUCCEEDED and (not has_lent or circuit.scope is ticket.submitter)
             if (tuning := circuit.tuning) is not None:
                 tuning.served(ticket, now) if is_served else tuning.drop(ticket)
             if is_served:

@@ -15,6 +15,10 @@ MARGIN = 2  # a job may fail this many times as often, and as long, as any that 
 DOUBT = 3  # retries that fail in a row
 
 
+def _is_retry(ticket: Ticket) -> bool:
+    return ticket.attempt > 1 or (ticket.failures is not None and ticket.failures.is_carried_over)
+
+
 class Tuning:
     def __init__(self, scope: Scope, adaptive: Adaptive, give_up: float, now: float) -> None:
         self.scope, self.adaptive, self.tuner = scope, adaptive, Tuner(adaptive.min, adaptive.max)
@@ -42,7 +46,7 @@ class Tuning:
         self.calls[ticket] = self.tuner.started(now, self.scope.load)
 
     def served(self, ticket: Ticket, now: float) -> None:
-        if is_retry := ticket.attempt > 1:
+        if is_retry := _is_retry(ticket):
             self._failed_retries = 0
             self._most_failures = max(self._most_failures, ticket.failures.counted + 1)
         if self._has_failed:
@@ -58,7 +62,7 @@ class Tuning:
         self._has_failed = True
         if ticket not in self.calls or ticket.started is None or not self._is_about(ticket):
             return
-        timed_out, is_retry = isinstance(error, TimeoutError), ticket.attempt > 1
+        timed_out, is_retry = isinstance(error, TimeoutError), _is_retry(ticket)
         self._failed_retries += is_retry
         if wait is None and is_retry and self._failed_retries > 1:
             return

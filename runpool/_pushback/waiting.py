@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import islice
+from math import inf
 from random import Random
 
 from .._admission.records import Submitter, Ticket
@@ -26,9 +27,14 @@ class Waiting(dict[Ticket, tuple[Line[Ticket], Entry] | None]):
         if place := self.pop(ticket, None):
             place[0].remove(place[1])
 
-    def has_more_behind(self) -> bool:
-        """Whether the first of them comes from a map that has input left."""
-        return any(source_of(each).has_input for each in islice(self, 1))
+    def behind(self) -> float:
+        """How many jobs the map of the first of them has kept back: inf if it has input left."""
+        for each in islice(self, 1):
+            if source_of(each).has_input:
+                return inf
+            if each.outer is not None:
+                return len(each.outer.submitter.held)
+        return 0
 
     def choose(self, random: Random, due_by: float) -> Ticket:
         """Bad items come in runs, and a map may be all bad. So each map is as likely as any other,

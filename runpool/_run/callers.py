@@ -35,13 +35,17 @@ from .._values.retry import Retry
 from .attempt import finish_raised
 from .guard import new_guard
 from .job import Exchange, JobRecord, running
+from .requests import Requests
 from .stepping import Steps
 
 
 class Call(JobRecord):
     """A job whose caller waits for the grant itself."""
 
-    __slots__ = ("exchange", "holder", "lends_place", "may_wait", "outer", "shed_by", "waker")
+    __slots__ = (
+        "belongs_to", "exchange", "holder", "lender", "lends_place", "may_wait", "outer", "shed_by",
+        "waker",
+    )  # fmt: skip
 
     holder: object  # while an attempt runs: the task that began it, or what it began it for
     may_wait: bool
@@ -56,13 +60,27 @@ class Call(JobRecord):
 
     def on_held(self) -> None:
         outer: Any = self.outer
-        if self.state == HELD and outer.state == RUNNING and outer not in outer.submitter.away:
+        loan = self.scheduler.loans.get(outer)
+        all_held = all(each.state == HELD for each in [self, *(loan.requests if loan else ())])
+        if all_held and outer.state == RUNNING and outer not in outer.submitter.away:
             outer.scheduler.step_aside(outer)
 
     def on_released(self) -> None:
         outer: Any = self.outer
-        if self.state == HELD:
+        if self.state == HELD and outer in outer.submitter.away:
             outer.scheduler.come_back(outer, lambda _: self.scheduler.rejoin(self))
+        else:
+            self.scheduler.rejoin(self)
+
+    def belong_to(self, maker: JobRecord, index: int | None) -> None:
+        """For a request, which `maker` makes while it stands for the item at `index`."""
+        if maker.state == RUNNING and maker.index == index and maker.exchange is None:
+            if maker.requests is None or maker.requests.index != index:
+                maker.requests = Requests(maker)
+            self.belongs_to = maker.requests
+            maker.requests.add(self)
+            if maker.scheduler is self.scheduler:
+                self.lender, self.lends_place = maker, maker is self.outer
 
     def refusal(self) -> Exception | None:
         if self.may_wait:
@@ -128,6 +146,7 @@ class Callers:
         fn: Any = None,
         args: tuple[Any, ...] = (),
         kwargs: Mapping[str, Any] | None = None,
+        exchange: Exchange | None = None,
     ) -> Call:
         scheduler, outer = self.scheduler, running.get()
         if scheduler.limits.key_rules.limits_keys:
@@ -139,8 +158,8 @@ class Callers:
             may_wait and not self._decides_late and self._submitter.pending < self._max_pending
         )
         job.shed_by = self if may_wait else None
-        job.holder = job.exchange = job.outer = None
-        job.lends_place = False
+        job.holder = job.outer = job.lender = job.belongs_to = None
+        job.lends_place, job.exchange = False, exchange
         scheduler.claim()
         try:
             job.waker = scheduler.loop.waker()
@@ -148,6 +167,8 @@ class Callers:
                 caller, source = outer[0], outer[0].submitter
                 job.outer = caller.outer if source.is_direct else caller
                 job.lends_place = source.maps_a_wrapper and caller.scheduler.loop is scheduler.loop
+                if exchange is not None:
+                    job.belong_to(*outer)
             job.submit(False, kwargs)
             if self._decides_late:
                 self._note(job)
@@ -180,6 +201,8 @@ class Callers:
         loop = scheduler.loop
         task, timer = loop.task(), None
         try:
+            if job.belongs_to is not None:
+                job.belongs_to.review()
             if yields and job.state == GRANTED:
                 await loop.checkpoint()
             while (
@@ -212,6 +235,8 @@ class Callers:
                 scheduler.cancel_timer(timer)
             if loop.waits:
                 loop.waits.pop(task, None)
+            if job.belongs_to is not None:
+                job.belongs_to.left_line(job)
         if job.state != GRANTED:
             reraise(job.take_error())
         if holder is None:
@@ -257,12 +282,14 @@ class Callers:
             scheduler.loop.let_go(holder, job)
         if error is None:
             scheduler.finish(job, SUCCEEDED)
-            return
-        try:
-            finish_raised(job, error, retry, stopping=stopping)
-        except BaseException:  # a subscriber's exit request: nobody will begin a further attempt
-            self._withdraw_if_waiting(job)
-            raise
+        else:
+            try:
+                finish_raised(job, error, retry, stopping=stopping)
+            except BaseException:  # a subscriber's exit request: nobody will begin another attempt
+                self._withdraw_if_waiting(job)
+                raise
+        if job.belongs_to is not None:
+            job.belongs_to.review()
 
     # `run`, wrappers and transports
 
@@ -276,12 +303,13 @@ class Callers:
         exchange: Exchange | None = None,
     ) -> Any:
         """Drive a job's attempts in this task. `ThreadJob.run` is the same for a thread."""
-        job = self.submit(options, True, partial(fn, **kwargs) if kwargs else fn, args, kwargs)
+        fn = partial(fn, **kwargs) if kwargs else fn
+        job = self.submit(options, True, fn, args, kwargs, exchange)
         job.context = copy_context()
         scheduler, loop = self.scheduler, self.scheduler.loop
         holder = None
         if exchange is not None:
-            exchange.job, job.exchange, holder = job, exchange, self
+            exchange.job, holder = job, self
         while job.state not in ENDED:
             await self.begin(job, holder=holder, yields=holder is None)
             requests, returned = loop.cancel_requests(), False

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Literal
 
-from .._admission.limits import ASKED, GRANT, KEY_BUSY, Answer, Limits
+from .._admission.limits import ASKED, GRANT, KEY_BUSY, Answer, Correction, Limits
 from .._admission.meters import Charge
 from .._admission.records import ASKING, RUNNING, KeyState, Ticket
 from .._base.errors import RunpoolError
@@ -179,6 +179,12 @@ class RedisLimits(Limits):
         self.link.send("start", str(self._tokens[ticket]))
 
     def release(self, ticket: Ticket, now: float) -> None:
+        self._give_back(ticket, "release" if ticket.state == RUNNING else "withdraw")
+
+    def lend(self, ticket: Ticket, now: float, *, with_key: bool) -> None:
+        self._give_back(ticket, "withdraw")
+
+    def _give_back(self, ticket: Ticket, how: Literal["release", "withdraw"]) -> None:
         token, ticket.charge = self._tokens.pop(ticket), None
         self._start_by.pop(ticket, None)
         self._corrected.pop(ticket, None)
@@ -187,9 +193,23 @@ class RedisLimits(Limits):
             self._standby.dismiss(ticket)
         if ticket in self._sent:
             self._sent.remove(ticket)
-            self.link.send("release" if ticket.state == RUNNING else "withdraw", str(token))
+            self.link.send(how, str(token))
 
-    def correct(self, ticket: Ticket, amounts: Mapping[str, float], now: float) -> None:
+    def correction_for(self, ticket: Ticket) -> Correction:
+        described, cost = self._describe(ticket), ticket.cost or {}
+
+        def correct(amounts: Mapping[str, float], now: float) -> None:
+            nonlocal cost
+            if ticket in self._tokens:
+                self._correct(ticket, amounts)
+            elif self.link.trouble is None:  # Redis has forgotten it, and so can only charge more
+                before = described | {"cost": wire.cost(cost)}
+                self.link.send("correct", before["token"], wire.cost(amounts), before)
+            cost = {**cost, **amounts}
+
+        return correct
+
+    def _correct(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
         if self._standby is not None:
             self._standby.correct(ticket, amounts)
         if ticket in self._sent:

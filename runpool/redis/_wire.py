@@ -99,7 +99,7 @@ def ticket(
         "limits": limits,
         "impatient": not job.may_wait,
         "undecided": not job.may_wait and isinstance(job, Call) and job.shed_by is not None,
-        "kept_place": job.attempt > 1 and job.kept_place and max(job.seq, 0) + 1,
+        "kept_place": job.attempt > 1 and job.kept_place and max(int(job.seq), 0) + 1,
     }
     return {name: value for name, value in fields.items() if value}
 

@@ -32,6 +32,7 @@ from ._waits import awaited_by, here
 class ThreadJob:
     record: Call | None = None  # once it has been submitted
     _errand: Errand[BaseException | None] | None = None  # while the thread waits for one
+    _exchange: Exchange | None = None  # if it is a transport's request
     _threads_jobs: list[JobRecord] | None = None  # if it is one of those
 
     def __init__(
@@ -42,7 +43,7 @@ class ThreadJob:
     # On the loop
 
     async def _first_attempt(self, outer: Sequence[JobRecord]) -> None:
-        self.record = self.callers.submit(self._options, self._may_wait)
+        self.record = self.callers.submit(self._options, self._may_wait, exchange=self._exchange)
         await self._begin(self.record, outer)
 
     async def _next_attempt(self, outer: Sequence[JobRecord], *ending: Any) -> BaseException | None:
@@ -155,8 +156,8 @@ class ThreadJob:
     ) -> Any:
         """Drive a job's attempts in this thread. `Callers.run` is the same for a task."""
         try:
+            self._exchange = exchange
             job = self.begin(own=exchange is None)
-            job.exchange = exchange
             while True:
                 try:
                     value = copy_context().run(self._attempt, job, fn, args, kwargs)

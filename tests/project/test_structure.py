@@ -161,7 +161,11 @@ def test_public_classes_are_pickled_under_the_packages_name():
 def test_what_was_pickled_with_0_2_0_opens():
     stored = (ROOT / "tests" / "support" / "stored" / "values-0.2.0.pickle").read_bytes()
     retry, breaker, counts, queue_counts, event, rejected = pickle.loads(stored)
-    assert (retry, retry.deadline, breaker) == (runpool.Retry(4), None, runpool.Breaker(OSError))
+    assert (retry, retry.deadline, breaker) == (
+        runpool.Retry(4, on=Exception),
+        None,
+        runpool.Breaker(OSError),
+    )
     assert (counts.rejected, counts.breaker_open, event.limit, rejected.reason) == (
         9,
         False,
@@ -179,7 +183,11 @@ def test_what_was_pickled_with_the_first_release_opens():
     stored = (ROOT / "tests" / "support" / "stored" / "values-0.1.0.pickle").read_bytes()
     settled, rate, bucket, retry, counts, queue_counts, *errors = pickle.loads(stored)
     assert settled == runpool.Settled(0, "a", outcome.Value(1))
-    assert (rate, bucket, retry) == (runpool.Rate(5, per=2), runpool.Bucket(3), runpool.Retry(4))
+    assert (rate, bucket, retry) == (
+        runpool.Rate(5, per=2),
+        runpool.Bucket(3),
+        runpool.Retry(4, on=Exception),
+    )
     assert (counts.pending, queue_counts.mean_run) == (2, 0.25)
     assert (errors[0].reason, errors[1].seconds, list(errors[2].finished)) == ("why", 7, [0])
     assert type(errors[-2]) is runpool.redis.LeaseLost

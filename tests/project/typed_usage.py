@@ -154,6 +154,7 @@ async def checkpoints() -> None:
 async def plug_ins(bar: "tqdm[None]") -> None:
     for_threads = runpool.sync.Limiter(3)
     httpx.AsyncClient(transport=runpool.httpx.AsyncTransport(limit, retry=runpool.Retry()))
+    assert_type(runpool.check_response(httpx.Response(200)), httpx.Response)
     httpx.Client(transport=runpool.httpx.Transport(for_threads, key=None))
     httpx2.AsyncClient(transport=runpool.httpx2.AsyncTransport(limit))
     httpx2.Client(transport=runpool.httpx2.Transport(for_threads))

@@ -273,8 +273,7 @@ async def test_a_fault_in_on_is_the_jobs_failure_and_blocks_nobody(clock):
 
 def test_bad_input():
     for make, error, words in [
-        (lambda: Breaker(), TypeError, "'on'"),
-        (lambda: Breaker(on=None), TypeError, "on must be an exception type"),
+        (lambda: Breaker(on=503), TypeError, "on must be an exception type"),
         (lambda: Breaker(DOWN, failures=0), ValueError, "failures"),
         (lambda: Breaker(DOWN, give_up=-1), ValueError, "give_up"),
         (lambda: Limiter(breaker=DOWN), TypeError, "must be a Breaker"),
