@@ -176,8 +176,9 @@ class Circuit:
     def _announce(self) -> None:
         self._tools.holds.tell_breaker(self.scope, self._error if self.is_open else None)
 
-    def update_gate(self, now: float) -> None:
-        pace = -math.inf if self.is_open or self.tuning is None else self.tuning.tuner.next_start
+    def update_gate(self, now: float, not_before: float = -math.inf) -> None:
+        pace = -math.inf if self.tuning is None else self.tuning.tuner.next_start
+        pace = -math.inf if self.is_open else max(pace, not_before)
         is_shut = self.is_open and not self._holds_all
         self._tools.controls.close_until(self.scope, math.inf if is_shut else pace, now)
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from itertools import count
 from random import Random
 from typing import NamedTuple
 
 from .._admission.records import BACKING_OFF, FAILED, HELD, SUCCEEDED, KeyState, Scope, Ticket
 from .._admission.scheduler import Scheduler
-from .._base.replies.reading import Reading
+from .._base.replies.reading import Reading, Reply
 from .._base.replies.services import Meaning
 from .._values.events import Event
 from .._values.pushback import GIVE_UP, Adaptive, Breaker
 from .._values.retry import is_overload
 from .holds import LONG, Holds
 from .outage import Circuit, Tools, began
+from .quota import Quotas, Starts, is_usable
 from .tuning import Tuning
 from .waiting import source_of
 
@@ -30,6 +32,17 @@ class Trouble(NamedTuple):
     lasts: float  # for one that is not worth waiting out: seconds for which to fail jobs unsent
 
 
+class PacedCircuit(Circuit):
+    """A scope's circuit, whose gate also obeys the quotas that its server advertises."""
+
+    quotas: Quotas | None = None
+    origin = ""  # of the first reply
+    has_many_origins = False  # then no one server's quota speaks for the scope
+
+    def update_gate(self, now: float, not_before: float = -math.inf) -> None:
+        super().update_gate(now, self.quotas.next_start if self.quotas else not_before)
+
+
 class Pushback:
     def __init__(self, scheduler: Scheduler, breaker: Breaker | None = None) -> None:
         self._scheduler, self._total, self._breaker = scheduler, scheduler.total, breaker
@@ -39,11 +52,11 @@ class Pushback:
         self._next_number = count(1).__next__
         self._answered_keys: dict[int, None] = {}  # hashes, so that no key is kept alive
 
-    def _circuit(self, scope: Scope) -> Circuit:
-        scope.notes = circuit = scope.notes or Circuit(scope, self._tools)
+    def _circuit(self, scope: Scope) -> PacedCircuit:
+        scope.notes = circuit = scope.notes or PacedCircuit(scope, self._tools)
         return circuit
 
-    def _circuits(self, ticket: Ticket) -> list[Circuit]:
+    def _circuits(self, ticket: Ticket) -> list[PacedCircuit]:
         """The narrowest first."""
         scopes = ticket.key_state, ticket.submitter, self._total
         return [each.notes for each in scopes if each is not None and each.notes is not None]
@@ -80,8 +93,53 @@ class Pushback:
 
     def heard(self, ticket: Ticket, reading: Reading) -> None:
         """A running attempt has had a reply. A commit must follow."""
+        circuits = self._circuits(ticket)
+        if reading.reply is not None:
+            self._read_quotas(ticket, reading.reply, circuits)
         if reading.meaning is Meaning.BAD_ITEM:  # a quick 404 says nothing about run times
-            self.taken_back(ticket, self._scheduler.clock.now())
+            for circuit in circuits:
+                if circuit.tuning is not None:
+                    circuit.tuning.drop(ticket)
+
+    def _read_quotas(self, ticket: Ticket, reply: Reply, circuits: list[PacedCircuit]) -> None:
+        """They pace the ticket's key, or if it has none, the widest scope with an `Adaptive`."""
+        now, tuning = self._scheduler.clock.now(), None
+        for circuit in circuits:
+            circuit.origin = circuit.origin or reply.origin
+            if reply.origin and reply.origin != circuit.origin:
+                circuit.has_many_origins = True
+                self._forget_quotas(circuit, now)
+            if circuit.tuning is not None and circuit.tuning.adaptive.on is None:
+                tuning = circuit.tuning
+        if tuning is None or ticket not in (calls := tuning.calls):
+            return
+        if not (quotas := [each for each in reply.headers.quotas() if is_usable(each)]):
+            return
+        circuit = self._circuit(ticket.key_state or tuning.scope)
+        if circuit.has_many_origins:
+            return
+
+        def in_flight() -> Starts:
+            running = [each for each in circuit.scope.running() if each in calls]
+            return dict(sorted((each.call_number, began(each, now)) for each in running))
+
+        circuit.origin, circuit.quotas = circuit.origin or reply.origin, circuit.quotas or Quotas()
+        circuit.quotas.heard(ticket.call_number, quotas, now, in_flight)
+        self._follow_quotas(circuit, circuit.quotas, now)
+
+    def _follow_quotas(self, circuit: PacedCircuit, quotas: Quotas, now: float) -> None:
+        scope, until = circuit.scope, quotas.next_start
+        circuit.update_gate(now)
+        _remember(scope, quotas.expires)
+        if until >= now + LONG:
+            self.holds.explain(scope, "quota", "the quota that it advertises is spent", until, now)
+        else:
+            self.holds.end(scope, ("quota",), now)
+
+    def _forget_quotas(self, circuit: PacedCircuit, now: float) -> None:
+        if circuit.quotas:
+            circuit.quotas = None
+            self._follow_quotas(circuit, Quotas(), now)
 
     def answered(self, ticket: Ticket) -> None:
         """An attempt has failed by the item's own fault, which shows that the server works."""
@@ -196,14 +254,24 @@ class Pushback:
             failures.overtaken()  # while it backed off, and was not set aside
         for circuit in self._circuits(ticket):
             circuit.started(ticket, now)
+            if quotas := circuit.quotas:
+                quotas.started(ticket.call_number, now)
+                self._follow_quotas(circuit, quotas, now)
             if (tuning := circuit.tuning) is not None:
                 tuning.started(ticket, now)
                 self._apply(circuit, tuning, now)
 
     def taken_back(self, ticket: Ticket, now: float) -> None:
+        """The ticket's start has sent nothing, so it is given back. A commit must follow."""
         for circuit in self._circuits(ticket):
-            if circuit.tuning is not None:
-                circuit.tuning.drop(ticket)
+            if (tuning := circuit.tuning) is not None:
+                tuning.taken_back(ticket)
+                tuning.is_paced = tuning.tuner.next_start > now
+            if quotas := circuit.quotas:
+                quotas.taken_back(ticket.call_number, now)
+                self._follow_quotas(circuit, quotas, now)
+            elif tuning is not None and not circuit.is_open:
+                circuit.update_gate(now)
 
     def ended(self, ticket: Ticket, state: str, now: float) -> None:
         if is_served := state == SUCCEEDED:
@@ -232,7 +300,7 @@ class Pushback:
                 self._answered_keys = keys = dict.fromkeys(list(keys)[len(keys) // 2 :])
             keys[hash(ticket.key)] = None
 
-    def _apply(self, circuit: Circuit, tuning: Tuning, now: float) -> None:
+    def _apply(self, circuit: PacedCircuit, tuning: Tuning, now: float) -> None:
         """Bring the scope into line with its tuner."""
         tuner, scope = tuning.tuner, circuit.scope
         if tuner.limit != tuning.limit:
@@ -241,7 +309,8 @@ class Pushback:
             if self._scheduler.reporter.listening:
                 self.holds.tell(scope, Event("limit_changed", key=scope.key, limit=limit))
         tuning.is_paced = (next_start := tuner.next_start) > now
-        if next_start != scope.opens_at and not circuit.is_open:
+        opens_at = max(next_start, circuit.quotas.next_start) if circuit.quotas else next_start
+        if opens_at != scope.opens_at and not circuit.is_open:
             circuit.update_gate(now)
             _remember(scope, next_start)
             if next_start >= now + LONG:
@@ -249,7 +318,11 @@ class Pushback:
 
     def may_reuse(self, ticket: Ticket) -> bool:
         for circuit in (ticket.submitter.notes, self._total.notes):
-            if circuit and (circuit.is_troubled or (circuit.tuning and circuit.tuning.is_paced)):
+            if circuit and (
+                circuit.is_troubled
+                or circuit.quotas  # each start must be charged, and may have to wait
+                or (circuit.tuning and circuit.tuning.is_paced)
+            ):
                 return False
         return ticket.failures is None
 
@@ -271,6 +344,10 @@ class Pushback:
     def adapt(self, scope: Scope, now: float) -> None:
         circuit = self._circuit(scope)
         circuit.tuning = None
+        self._forget_quotas(circuit, now)
+        for key in list(self._scheduler.keys.states.values()) if scope is self._total else ():
+            if key.notes is not None and key.notes.tuning is None:
+                self._forget_quotas(key.notes, now)
         if scope.adaptive is not None:
             circuit.tuning = Tuning(scope, scope.adaptive, self._tools.breaker.give_up, now)
             self._scheduler.controls.move_cap(scope, circuit.tuning.limit, now)

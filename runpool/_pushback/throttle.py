@@ -80,6 +80,7 @@ class Throttle:
         self._before_cut = 0.0  # the window, or the ceiling if it was probing above that
         self._safe_below = self._climb = 0.0
         self.next_start = self._cut_at = self._back_at = -inf
+        self._paced_from = inf  # `next_start` but for the latest start, unless a refusal came since
         self.cut_call = 0  # the last call to start before the latest cut
         self._accepted = 0.0  # of the calls since: those that are not known to be lost
         self._since_cut = 0  # and the successes
@@ -109,7 +110,14 @@ class Throttle:
         if self._window < inf:
             slack = latency if self._capped and self._window > 1 else TIMER_SLACK
             # A circuit's probe starts before its time, and must not run up a debt.
-            self.next_start = max(min(self.next_start, now), now - slack) + latency / self._window
+            self._paced_from = max(min(self.next_start, now), now - slack)
+            self.next_start = self._paced_from + latency / self._window
+
+    def taken_back(self, call: int) -> None:
+        """The call was never sent, so another may go in its place."""
+        if call > self.cut_call:
+            self._accepted = max(0, self._accepted - 1)
+            self.next_start = min(self.next_start, self._paced_from)
 
     def succeeded(
         self, call: int, in_flight: int, now: float, allowed: int, is_retry: bool, checking: bool
@@ -180,6 +188,7 @@ class Throttle:
             self._doubts += self._window < self._ceiling < inf and self._since_cut > CLIMB_SUCCESSES
         else:
             return
+        self._paced_from = inf
         if silent:  # wait for the calls in flight, which will tell overshoot from an outage
             self.next_start = max(self.next_start, now + latency)
             return

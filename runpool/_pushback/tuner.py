@@ -27,7 +27,7 @@ FIRST_LATENCY = 1.0  # a guess, until a call has succeeded
 class Tuner:
     """A call may start while fewer than `limit` are in flight, and not before `next_start`.
 
-    Each call that `started` ends in just one of `succeeded`, `refused` and `dropped`.
+    Each call that `started` ends in just one of `succeeded`, `refused`, `dropped` and `taken_back`.
     """
 
     def __init__(self, low: int, high: int) -> None:
@@ -35,7 +35,7 @@ class Tuner:
         self._search = search = Search(low, high)
         self._round = Round(1, FEWEST_CALLS, older=0)
         self._throttle: Throttle | None = None
-        self._calls = self._successes = self._failures = 0
+        self._calls = self._successes = self._failures = self._unsent = 0
         self._proven = 0  # the most in flight at the start of a call that succeeded
         self._stuck = 0  # calls that had outlasted the last round when it ended
         self.mean_latency, self._weight = FIRST_LATENCY, 1.0
@@ -101,10 +101,18 @@ class Tuner:
         self._publish()
 
     def dropped(self, call: int) -> None:
-        """The call teaches nothing: it never ran, was cancelled, or failed for another reason."""
+        """The call teaches nothing: it was cancelled, or failed for another reason."""
         self._lose(call)
         if self._throttle:
             self._throttle.dropped(call // self._stride)
+
+    def taken_back(self, call: int) -> None:
+        """The call was never sent, and its place in the pace is free again."""
+        self._unsent += 1
+        self._ended(call // self._stride, None)
+        if self._throttle:
+            self._throttle.taken_back(call // self._stride)
+            self.next_start = self._throttle.next_start
 
     @property
     def has_cut(self) -> bool:
@@ -137,7 +145,7 @@ class Tuner:
             self._search.learn(current)
             unstarted = max(0, current.last - self._calls)
             self._stuck = current.older + current.waiting - unstarted
-            in_flight = self._calls - self._successes - self._failures
+            in_flight = self._calls - self._successes - self._failures - self._unsent
             self._round = Round(self._calls + 1, self._search.round_size(current.peak), in_flight)
             self._publish()
 

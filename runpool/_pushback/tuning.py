@@ -72,6 +72,10 @@ class Tuning:
         if (call := self.calls.pop(ticket, None)) is not None:
             self.tuner.dropped(call)
 
+    def taken_back(self, ticket: Ticket) -> None:
+        if (call := self.calls.pop(ticket, None)) is not None:
+            self.tuner.taken_back(call)
+
     def _is_about(self, ticket: Ticket) -> bool:
         """Whether this ticket's failure says something about the whole scope, not just its key.
 

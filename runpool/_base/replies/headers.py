@@ -59,12 +59,15 @@ class Headers(dict[str, str]):
     def quotas(self) -> Iterator[Quota]:
         for row, (limit, remaining, reset) in _QUOTA_NAMES:
             if remaining in self or reset in self:
+                left = _amount(self.get(remaining))
+                # Azure sends OpenAI's names for its windows, but with a bare number for the reset.
+                is_window = left is not None and self.get(reset, "").isdigit()
                 yield Quota(
                     self.get("x-ratelimit-resource", "") + remaining,  # GitHub has several
                     row.unit,
-                    row.is_bucket,
+                    row.is_bucket and not is_window,
                     _amount(self.get(limit)),
-                    _amount(self.get(remaining)),
+                    left,
                     self.seconds(self.get(f"{reset}-after") or self.get(reset)),  # Discord has both
                 )
                 if not row.is_bucket:  # a server may send its one window under both names
