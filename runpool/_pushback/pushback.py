@@ -93,16 +93,21 @@ class Pushback:
 
     def heard(self, ticket: Ticket, reading: Reading) -> None:
         """A running attempt has had a reply. A commit must follow."""
-        circuits = self._circuits(ticket)
-        if reading.reply is not None:
-            self._read_quotas(ticket, reading.reply, circuits)
-        if reading.meaning is Meaning.BAD_ITEM:  # a quick 404 says nothing about run times
+        circuits, (meaning, _, reply) = self._circuits(ticket), reading
+        is_explained = reply is not None and self._read_quotas(ticket, reply, meaning, circuits)
+        # A quick 404 says nothing about run times, nor a spent quota about any other limit.
+        if is_explained or meaning is Meaning.BAD_ITEM:
             for circuit in circuits:
                 if circuit.tuning is not None:
                     circuit.tuning.drop(ticket)
 
-    def _read_quotas(self, ticket: Ticket, reply: Reply, circuits: list[PacedCircuit]) -> None:
-        """They pace the ticket's key, or if it has none, the widest scope with an `Adaptive`."""
+    def _read_quotas(
+        self, ticket: Ticket, reply: Reply, meaning: Meaning, circuits: list[PacedCircuit]
+    ) -> bool:
+        """They pace the ticket's key, or if it has none, the widest scope with an `Adaptive`.
+
+        Return whether the reply is a refusal that they explain.
+        """
         now, tuning = self._scheduler.clock.now(), None
         for circuit in circuits:
             circuit.origin = circuit.origin or reply.origin
@@ -112,12 +117,13 @@ class Pushback:
             if circuit.tuning is not None and circuit.tuning.adaptive.on is None:
                 tuning = circuit.tuning
         if tuning is None or ticket not in (calls := tuning.calls):
-            return
+            return False
         if not (quotas := [each for each in reply.headers.quotas() if is_usable(each)]):
-            return
+            return False
         circuit = self._circuit(ticket.key_state or tuning.scope)
-        if circuit.has_many_origins:
-            return
+        is_refusal = meaning is Meaning.REFUSAL  # a quota that only refusals name can't be followed
+        if circuit.has_many_origins or (is_refusal and not circuit.quotas):
+            return False
 
         def in_flight() -> Starts:
             running = [each for each in circuit.scope.running() if each in calls]
@@ -126,6 +132,7 @@ class Pushback:
         circuit.origin, circuit.quotas = circuit.origin or reply.origin, circuit.quotas or Quotas()
         circuit.quotas.heard(ticket.call_number, quotas, now, in_flight)
         self._follow_quotas(circuit, circuit.quotas, now)
+        return is_refusal and circuit.quotas.explains(quotas)
 
     def _follow_quotas(self, circuit: PacedCircuit, quotas: Quotas, now: float) -> None:
         scope, until = circuit.scope, quotas.next_start
@@ -224,6 +231,10 @@ class Pushback:
 
     def arriving(self, ticket: Ticket, now: float) -> Exception | bool:
         circuits = self._circuits(ticket)
+        for circuit in circuits if ticket.key is not None else ():
+            if circuit.quotas and circuit.scope.key is None and ticket.key != circuit.origin:
+                circuit.has_many_origins = True  # or a spent quota would keep us from finding out
+                self._forget_quotas(circuit, now)
         opened = [each for each in circuits if each.is_open]
         for circuit in opened:
             if circuit.probe is not None and self._is_called_by(circuit.probe):

@@ -20,7 +20,7 @@ from .._base.replies.headers import Quota
 RESERVE = 4  # standard deviations of the cost of the calls that are unaccounted for
 MEMORY = 100  # calls, over which the cost is averaged
 STALE = 60.0  # seconds after its reset, when a quota that no reply has named again is forgotten
-LONGEST_WAIT = 3600.0  # and it is forgotten after this long in any case
+LONGEST_WAIT = 3600.0
 MOST_QUOTAS, MOST_UNANSWERED = 8, 5000  # these bound the memory
 LARGEST = 1e15  # any larger figure is nonsense
 
@@ -62,13 +62,21 @@ class Quotas:
                 gauges[name].heard(call, quota, now)
         self._publish(now)
 
+    def explains(self, quotas: list[Quota]) -> bool:
+        """Whether a refusal that names these shows one of ours with too little left for a call."""
+        return any(
+            each.name in self._gauges and (each.remaining or 0) < self._gauges[each.name].cost
+            for each in quotas
+        )
+
     def _publish(self, now: float) -> None:
         self.next_start = self.expires = -math.inf
         for name, gauge in list(self._gauges.items()):
             if gauge.expires <= now or len(gauge.since) > MOST_UNANSWERED:
                 del self._gauges[name]
             else:
-                self.next_start = max(self.next_start, min(gauge.next_start(), gauge.expires))
+                opens_at = min(gauge.next_start(), gauge.expires, now + LONGEST_WAIT)
+                self.next_start = max(self.next_start, opens_at)
                 self.expires = max(self.expires, gauge.expires)
 
 
@@ -88,7 +96,7 @@ class Gauge:
         self._counts_calls = quota.unit == "requests" and not quota.is_bucket
         self._size = self._rate = 0.0  # what it holds when full, and a bucket's refill a second
         self._period = 1.0  # a window's length: the longest reset so far
-        self._cost, self._variance, self._calls = 1.0, 0.0, 0  # of one call, and from how many
+        self.cost, self._variance, self._calls = 1.0, 0.0, 0  # of one call, and from how many
         self.expires = -math.inf
         # The latest call to have been answered: when it was sent, and what its reply said.
         self._call, self._sent, self._remaining, self._reset_at = 0, 0.0, 0.0, -math.inf
@@ -98,7 +106,7 @@ class Gauge:
 
     def next_start(self) -> float:
         # The next call's own cost is in doubt too, unless it is just one of a window's calls.
-        cost, in_doubt = (1, 0) if self._counts_calls else (self._cost, 1)
+        cost, in_doubt = (1, 0) if self._counts_calls else (self.cost, 1)
         reserve = RESERVE * math.sqrt(self._variance * (len(self.since) + in_doubt))
         # To wait for a bucket to be full would waste its refill.
         short = min(cost + min(reserve, self._size / 2), self._size) - self._level
@@ -136,16 +144,17 @@ class Gauge:
                 self._learn(self._remaining - remaining, len(answered))
             # Azure's limit is for a minute, though its window is shorter.
             self._size = min(max(self._size, remaining + 1), limit)
-            self._period = max(self._period, min(reset, LONGEST_WAIT))
-        self._call, self._sent, self._remaining, self._reset_at = call, sent, remaining, now + reset
-        self.expires = now + min(reset + STALE, LONGEST_WAIT)
+            self._period = max(self._period, reset)
+        self._call, self._sent, self._remaining = call, sent, remaining
+        self._reset_at = now + min(reset, LONGEST_WAIT)
+        self.expires = self._reset_at + STALE
         self._estimate()
 
     def _learn(self, fall: float, calls: int) -> None:
         """`calls` is 0 for a further reply to the same job, which adds to that job's cost."""
         self._calls = total = max(min(self._calls + calls, MEMORY), calls, 1)
-        self._cost = max(1, self._cost + (fall - self._cost * calls) / total)
-        error = fall - self._cost * calls
+        error = fall - self.cost * calls
+        self.cost = max(1, self.cost + error / total)
         self._variance += (error * error - self._variance * calls) / total
 
     def _estimate(self) -> None:
@@ -158,4 +167,4 @@ class Gauge:
             self._level = min(self._size, self._level + self._rate * (now - self._level_at))
         elif now >= self._ends:
             self._level, self._ends = self._size, now + self._period
-        self._level, self._level_at = self._level - self._cost, now
+        self._level, self._level_at = self._level - self.cost, now
