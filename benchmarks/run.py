@@ -26,6 +26,7 @@ SECTIONS = [
     "adaptive",
     "adaptive_runs",
     "adaptive_batches",
+    "adaptive_quotas",
     "adaptive_http",
     "threads",
     "processes",
