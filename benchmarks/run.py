@@ -27,6 +27,7 @@ SECTIONS = [
     "adaptive_runs",
     "adaptive_batches",
     "adaptive_quotas",
+    "adaptive_nginx",
     "adaptive_http",
     "threads",
     "processes",

@@ -170,6 +170,8 @@ class Callers:
                 if exchange is not None:
                     job.belong_to(*outer)
             job.submit(False, kwargs)
+            if job.belongs_to is not None and job.state in ENDED:
+                job.belongs_to.left_line(job)
             if self._decides_late:
                 self._note(job)
         except BaseException:  # a subscriber's exit request

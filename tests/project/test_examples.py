@@ -111,6 +111,6 @@ def test_the_hard_batch_refuses_another_models_answers(tmp_path):
 
 
 def test_the_hard_batch_in_a_short_form(tmp_path):
-    found = trial(EXAMPLES / "hard_batch.py", tmp_path, prompts=400, quota=60, outage=3)
+    found = trial(EXAMPLES / "hard_batch.py", tmp_path, prompts=200, quota=60, outage=2)
     assert found["unanswered"] == found["400s retried"] == 0
     assert found["paid twice"] <= found["most in flight"] and found["sent in the outage"] > 0

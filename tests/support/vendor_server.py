@@ -204,7 +204,12 @@ class Azure(OpenAI):
         return 429, {"error": {"code": "429", "message": text}}, headers
 
     def too_large(self, tokens):
-        return self.refusal("tokens", 86400)
+        status, reply, headers = self.refusal("tokens", 86400)
+        reply["error"]["message"] = (
+            "Requests to the ChatCompletions_Create Operation have exceeded token rate limit of "
+            "your current OpenAI S0 pricing tier. Please retry after 86400 seconds."
+        )
+        return status, reply, headers
 
 
 class Anthropic(Vendor):

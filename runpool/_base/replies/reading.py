@@ -14,7 +14,7 @@ LONGEST_BODY = 64 * 1024  # bytes of an error's body that are looked at
 # A prompt that the server repeats cannot match, since the quotes in it are escaped.
 _FIELD = r"""(?<!\\)["'](?:{})["']\s{{0,9}}:\s{{0,9}}["']?"""
 _CODE = re.compile(f"(?:{_FIELD.format('[cC]ode|type|error_code')}|<Code>)" + r"(\w{1,99})")
-_MESSAGE = re.compile(_FIELD.format("message") + f"({'|'.join(MESSAGES)})")
+_MESSAGES = {re.compile(_FIELD.format("message") + each): MESSAGES[each] for each in MESSAGES}
 _WAIT = re.compile(_FIELD.format("|".join(WAIT_FIELDS)) + r"([\d.]{1,20}s?)")
 
 
@@ -38,7 +38,7 @@ def read_reply(reply: Reply) -> Reading:
     """A status below 400 means nothing, unless the body is the error that ended its stream."""
     status, headers, body = reply.status, reply.headers, reply.body[:LONGEST_BODY]
     table = CODES if status >= 400 else CODES | STREAM_CODES
-    said = [MESSAGES[each] for each in _MESSAGE.findall(body)]
+    said = [meaning for pattern, meaning in _MESSAGES.items() if pattern.search(body)]
     said += [table[code] for code in _CODE.findall(body) if code in table]
     if Meaning.NO_CREDIT in said or status == 402:
         return Reading(Meaning.NO_CREDIT, None, reply)

@@ -46,9 +46,11 @@ STREAM_CODES = {
     **_rows(Meaning.REFUSAL, "rate_limit_exceeded rate_limit_error"),  # one from each
 }
 
-# How an error body's `message` begins, where its code is shared with other errors.
+# Patterns for how an error body's `message` begins, where its code is shared with other errors.
 MESSAGES = {
     "Request too large": Meaning.BAD_ITEM,  # OpenAI's 429, from users' reports
+    # Azure OpenAI's, for a request that is above the tokens for a whole minute. Likewise.
+    "Requests to .{0,150} token rate limit .{0,99} after 86400 seconds": Meaning.BAD_ITEM,
     "Your credit balance is too low": Meaning.NO_CREDIT,  # Anthropic's 400, likewise
     "You have exceeded a secondary rate limit": Meaning.REFUSAL,  # GitHub's 403, likewise
 }
