@@ -153,6 +153,7 @@ class Circuit:
         self.row_from = max(each.call_number for each in self.scope.running())
         why = f"its jobs fail unsent after {in_one_line(self._error)}"
         self._tools.holds.explain(self.scope, "ban", why, now + seconds, now)
+        self.remember(now + seconds)
         self._open(now)
         self._stop_waiting(now)
 
@@ -176,9 +177,17 @@ class Circuit:
     def _announce(self) -> None:
         self._tools.holds.tell_breaker(self.scope, self._error if self.is_open else None)
 
-    def update_gate(self, now: float, not_before: float = -math.inf) -> None:
-        pace = -math.inf if self.tuning is None else self.tuning.tuner.next_start
-        pace = -math.inf if self.is_open else max(pace, not_before)
+    def remember(self, until: float) -> None:
+        """A key is otherwise forgotten as soon as it has no job."""
+        if isinstance(self.scope, KeyState):
+            self.scope.keep_until = max(self.scope.keep_until, until)
+
+    def paced_until(self) -> float:
+        """When the next job may start, while the circuit is closed. See `pacing.py`."""
+        return -math.inf
+
+    def update_gate(self, now: float) -> None:
+        pace = -math.inf if self.is_open else self.paced_until()
         is_shut = self.is_open and not self._holds_all
         self._tools.controls.close_until(self.scope, math.inf if is_shut else pace, now)
 

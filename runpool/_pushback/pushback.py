@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import math
 from itertools import count
 from random import Random
 from typing import NamedTuple
 
-from .._admission.records import BACKING_OFF, FAILED, HELD, SUCCEEDED, KeyState, Scope, Ticket
+from .._admission.records import (
+    BACKING_OFF,
+    FAILED,
+    HELD,
+    RUNNING,
+    SUCCEEDED,
+    Scope,
+    Ticket,
+)
 from .._admission.scheduler import Scheduler
 from .._base.replies.reading import Reading, Reply
 from .._base.replies.services import Meaning
-from .._values.events import Event
 from .._values.pushback import GIVE_UP, Adaptive, Breaker
 from .._values.retry import is_overload
 from .failures import Failures
 from .holds import LONG, Holds
 from .outage import Circuit, Tools, began
-from .quota import Quotas, Starts, is_usable
+from .pacing import PacedCircuit
+from .quota import is_usable
 from .tuning import Tuning
 from .waiting import source_of
 
@@ -32,17 +39,6 @@ class Trouble(NamedTuple):
     pauses: bool  # whether it speaks for the job's whole key, limiter or map, and not just the job
     lasts: float  # for one that is not worth waiting out: seconds for which to fail jobs unsent
     below: Failures | None  # if it is that of the job's own request: the request's failures
-
-
-class PacedCircuit(Circuit):
-    """A scope's circuit, whose gate also obeys the quotas that its server advertises."""
-
-    quotas: Quotas | None = None
-    origin = ""  # of the first reply
-    has_many_origins = False  # then no one server's quota speaks for the scope
-
-    def update_gate(self, now: float, not_before: float = -math.inf) -> None:
-        super().update_gate(now, self.quotas.next_start if self.quotas else not_before)
 
 
 class Pushback:
@@ -112,43 +108,19 @@ class Pushback:
         """
         now, tuning = self._scheduler.clock.now(), None
         for circuit in circuits:
-            circuit.origin = circuit.origin or reply.origin
-            if reply.origin and reply.origin != circuit.origin:
-                circuit.has_many_origins = True
-                self._forget_quotas(circuit, now)
+            circuit.note_origin(reply.origin, now)
             if circuit.tuning is not None and circuit.tuning.adaptive.on is None:
                 tuning = circuit.tuning
-        if tuning is None or ticket not in (calls := tuning.calls):
+        if tuning is None or ticket not in tuning.calls:
             return False
-        if not (quotas := [each for each in reply.headers.quotas() if is_usable(each)]):
+        if not (named := [each for each in reply.headers.quotas() if is_usable(each)]):
             return False
         circuit = self._circuit(ticket.key_state or tuning.scope)
+        circuit.note_origin(reply.origin, now)
         is_refusal = meaning is Meaning.REFUSAL  # a quota that only refusals name can't be followed
         if circuit.has_many_origins or (is_refusal and not circuit.quotas):
             return False
-
-        def in_flight() -> Starts:
-            running = [each for each in circuit.scope.running() if each in calls]
-            return dict(sorted((each.call_number, began(each, now)) for each in running))
-
-        circuit.origin, circuit.quotas = circuit.origin or reply.origin, circuit.quotas or Quotas()
-        circuit.quotas.heard(ticket.call_number, quotas, now, in_flight)
-        self._follow_quotas(circuit, circuit.quotas, now)
-        return is_refusal and circuit.quotas.explains(quotas)
-
-    def _follow_quotas(self, circuit: PacedCircuit, quotas: Quotas, now: float) -> None:
-        scope, until = circuit.scope, quotas.next_start
-        circuit.update_gate(now)
-        _remember(scope, quotas.expires)
-        if until >= now + LONG:
-            self.holds.explain(scope, "quota", "the quota that it advertises is spent", until, now)
-        else:
-            self.holds.end(scope, ("quota",), now)
-
-    def _forget_quotas(self, circuit: PacedCircuit, now: float) -> None:
-        if circuit.quotas:
-            circuit.quotas = None
-            self._follow_quotas(circuit, Quotas(), now)
+        return circuit.heard(ticket, named, tuning, now).explains(named) and is_refusal
 
     def answered(self, ticket: Ticket) -> None:
         """An attempt has failed by the item's own fault, which shows that the server works."""
@@ -176,7 +148,7 @@ class Pushback:
         failures.was_probe = is_probe = is_probe or (below is not None and below.was_probe)
         own.failed(ticket, failures.error, wait, now)
         if lasts and pauses:
-            _ban(own, lasts, now)
+            own.ban(lasts, now)
             return FAILED
         is_first_wait = False  # then every call in flight may be refused, by a healthy server
         if wait is None or not failures.is_alone:
@@ -190,7 +162,7 @@ class Pushback:
                 self._add_to_rows(ticket, own, now)
         for each in circuits if lasts else ():
             if each.is_open and (each is own or not was_open):
-                _ban(each, lasts, now)
+                each.ban(lasts, now)
         failures.was_given_up = any(each.has_given_up for each in circuits)
         if delay is None or failures.was_given_up:
             return FAILED
@@ -226,7 +198,7 @@ class Pushback:
         number, wider = ticket.call_number, own.parent
         if is_news := not ticket.failures.is_suspect and number > own.scope.served:
             own.add_to_row(number, number, now)
-        _remember(own.scope, now + GIVE_UP)
+        own.remember(now + GIVE_UP)
         # A key counts once for its limiter, and not at all if others have been served meanwhile.
         if wider and (wider.probe is ticket or (is_news and own.row_from > wider.scope.served)):
             wider.failed(ticket, ticket.failures.error, None, now)
@@ -242,9 +214,8 @@ class Pushback:
     def arriving(self, ticket: Ticket, now: float) -> Exception | bool:
         circuits = self._circuits(ticket)
         for circuit in circuits if ticket.key is not None else ():
-            if circuit.quotas and circuit.scope.key is None and ticket.key != circuit.origin:
-                circuit.has_many_origins = True  # or a spent quota would keep us from finding out
-                self._forget_quotas(circuit, now)
+            if circuit.quotas and circuit.scope.key is None:
+                circuit.note_origin(ticket.key, now)  # a spent quota would keep us from finding out
         opened = [each for each in circuits if each.is_open]
         for circuit in opened:
             if circuit.probe and (
@@ -279,20 +250,22 @@ class Pushback:
             circuit.started(ticket, now)
             if quotas := circuit.quotas:
                 quotas.started(ticket.call_number, now)
-                self._follow_quotas(circuit, quotas, now)
+                circuit.follow_quotas(quotas, now)
             if (tuning := circuit.tuning) is not None:
                 tuning.started(ticket, now)
-                self._apply(circuit, tuning, now)
+                circuit.follow_tuner(tuning, now)
 
     def taken_back(self, ticket: Ticket, now: float) -> None:
         """The ticket's start has sent nothing, so it is given back. A commit must follow."""
         for circuit in self._circuits(ticket):
+            if ticket.state == RUNNING and circuit.scope is ticket.submitter:
+                continue  # it has lent its slot, but its map still has it for a call
             if (tuning := circuit.tuning) is not None:
                 tuning.taken_back(ticket)
                 tuning.is_paced = tuning.tuner.next_start > now
             if quotas := circuit.quotas:
                 quotas.taken_back(ticket.call_number, now)
-                self._follow_quotas(circuit, quotas, now)
+                circuit.follow_quotas(quotas, now)
             elif tuning is not None and not circuit.is_open:
                 circuit.update_gate(now)
 
@@ -309,7 +282,7 @@ class Pushback:
             if circuit.waiting or circuit.is_troubled:
                 circuit.ended(ticket, now)
             if tuning is not None:
-                self._apply(circuit, tuning, now)
+                circuit.follow_tuner(tuning, now)
         if state == HELD:
             own = (
                 self._wider_circuit(ticket) if ticket.key_state is None else ticket.key_state.notes
@@ -324,22 +297,6 @@ class Pushback:
             if len(keys := self._answered_keys) >= KEYS_REMEMBERED:
                 self._answered_keys = keys = dict.fromkeys(list(keys)[len(keys) // 2 :])
             keys[hash(ticket.key)] = None
-
-    def _apply(self, circuit: PacedCircuit, tuning: Tuning, now: float) -> None:
-        """Bring the scope into line with its tuner."""
-        tuner, scope = tuning.tuner, circuit.scope
-        if tuner.limit != tuning.limit:
-            tuning.limit = limit = tuner.limit
-            self._scheduler.controls.move_cap(scope, limit, now)
-            if self._scheduler.reporter.listening:
-                self.holds.tell(scope, Event("limit_changed", key=scope.key, limit=limit))
-        tuning.is_paced = (next_start := tuner.next_start) > now
-        opens_at = max(next_start, circuit.quotas.next_start) if circuit.quotas else next_start
-        if opens_at != scope.opens_at and not circuit.is_open:
-            circuit.update_gate(now)
-            _remember(scope, next_start)
-            if next_start >= now + LONG:
-                self.holds.explain(scope, "pace", "it refuses any quicker pace", next_start, now)
 
     def may_reuse(self, ticket: Ticket) -> bool:
         for circuit in (ticket.submitter.notes, self._total.notes):
@@ -362,17 +319,17 @@ class Pushback:
                     tuner.succeeded(call, ticket.started, now)
                 tuning.calls[ticket] = tuner.started(now, scope.used)
                 if tuner.limit != tuning.limit or tuner.next_start > now:
-                    self._apply(scope.notes, tuning, now)
+                    scope.notes.follow_tuner(tuning, now)
                     changed = True
         return changed
 
     def adapt(self, scope: Scope, now: float) -> None:
         circuit = self._circuit(scope)
         circuit.tuning = None
-        self._forget_quotas(circuit, now)
+        circuit.forget_quotas(now)
         for key in list(self._scheduler.keys.states.values()) if scope is self._total else ():
             if key.notes is not None and key.notes.tuning is None:
-                self._forget_quotas(key.notes, now)
+                key.notes.forget_quotas(now)
         if scope.adaptive is not None:
             circuit.tuning = Tuning(scope, scope.adaptive, self._tools.breaker.give_up, now)
             self._scheduler.controls.move_cap(scope, circuit.tuning.limit, now)
@@ -383,14 +340,3 @@ class Pushback:
         for each in [scope, *self._total.submitters] if scope is self._total else [scope]:
             if each.notes is not None:
                 each.notes.resume(now)
-
-
-def _ban(circuit: Circuit, seconds: float, now: float) -> None:
-    circuit.ban(seconds, now)
-    _remember(circuit.scope, now + seconds)
-
-
-def _remember(scope: Scope, until: float) -> None:
-    """A key is otherwise forgotten as soon as it has no job."""
-    if isinstance(scope, KeyState):
-        scope.keep_until = max(scope.keep_until, until)

@@ -96,7 +96,9 @@ OWNERS = {
         *["entry", "lane", "turn", "next_lanes", "closed_from", "rate_limited_keys"],
     },
     ("_admission/limits.py",): {"paused_until", "meters"},
-    ("_pushback/pushback.py",): {"notes", "served", "call_number", "keep_until", "limit"},
+    ("_pushback/pushback.py",): {"notes", "served", "call_number"},
+    ("_pushback/outage.py",): {"keep_until"},
+    ("_pushback/pacing.py",): {"limit"},
     ("_pushback/holds.py",): {"is_broken"},
 }
 

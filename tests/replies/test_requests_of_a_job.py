@@ -289,3 +289,9 @@ async def test_on_a_redis_limiter(two_backends, redis):
                 await limit.slot(cost={"tokens": 3}, wait=False).__aenter__()
             await limit.run(anyio.sleep, 0, cost={"tokens": 2})
     assert api.peak == 1
+
+
+async def test_a_maps_own_adaptive_learns_from_jobs_that_lend(clock):
+    async with (api := Api()).through(limit := Limiter(100)) as post:
+        await for_each(post, range(300), limiter=limit, concurrency=Adaptive())
+    assert api.peak > 30
