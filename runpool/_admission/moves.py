@@ -123,7 +123,8 @@ class Moves(Books):
             if self.listener is not None:
                 self.listener.taken_back(job, now)
         loan.requests[request] = None
-        shared = job.key_state if job.key == request.key else None
+        loan.lends_key |= job.key == request.key
+        shared = job.key_state if loan.lends_key else None
         if not loan.is_out:
             self.limits.lend(job, now, with_key=shared is not None)
             loan.is_out = True

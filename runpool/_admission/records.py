@@ -141,11 +141,12 @@ class Ticket:
 class Loan:
     """A RUNNING job's slot, from the job's first request to the end of its attempt."""
 
-    __slots__ = ("is_out", "requests")
+    __slots__ = ("is_out", "lends_key", "requests")
 
     def __init__(self) -> None:
         self.requests: dict[Ticket, None] = {}  # those that have not ended
         self.is_out = False  # whether the job is without its slot
+        self.lends_key = False  # whether its key's slot goes too: once a request has had that key
 
 
 class Scope:

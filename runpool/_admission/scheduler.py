@@ -182,7 +182,7 @@ class Scheduler(Moves):
     def _may_lend(self, job: Ticket, request: Ticket) -> bool:
         """Limits that are kept elsewhere cannot part a job's slot from that of its key."""
         keeps_key = self.limits.key_rules.limits_keys and job.key not in (None, request.key)
-        return not (keeps_key and self.limits.answers_later)
+        return job in self.loans or not (keeps_key and self.limits.answers_later)
 
     def reject(self, ticket: Ticket, error: Exception) -> None:
         """Fail a NEW ticket whose options are at fault."""

@@ -270,14 +270,21 @@ class Pushback:
                 circuit.update_gate(now)
 
     def ended(self, ticket: Ticket, state: str, now: float) -> None:
-        has_lent = ticket in self._scheduler.loans  # then its requests have spoken for it
-        if state == SUCCEEDED and not has_lent:
-            self._note_served(ticket)
+        loans, has_succeeded = self._scheduler.loans, state == SUCCEEDED
+        has_lent = ticket in loans  # then its requests speak for it
+        # But a job that has failed before may get as far as its failing request each time. So the
+        # limiter waits for the job itself to succeed.
+        job = ticket if has_lent else ticket.lender if ticket.lender in loans else None
+        is_repeat = job is not None and job.failures is not None
+        speaks_for_all = has_lent == is_repeat
+        if has_succeeded:
+            self._note_served(ticket, speaks_for_all)
         for circuit in reversed(self._circuits(ticket)):
-            is_served = state == SUCCEEDED and (not has_lent or circuit.scope is ticket.submitter)
+            is_own = circuit.scope is (ticket.submitter if has_lent else ticket.key_state)
             if (tuning := circuit.tuning) is not None:
-                tuning.served(ticket, now) if is_served else tuning.drop(ticket)
-            if is_served:
+                is_timed = has_succeeded and (is_own or not has_lent)
+                tuning.served(ticket, now) if is_timed else tuning.drop(ticket)
+            if has_succeeded and (speaks_for_all or is_own or circuit.probe is ticket):
                 circuit.served(ticket.call_number, now)
             if circuit.waiting or circuit.is_troubled:
                 circuit.ended(ticket, now)
@@ -289,8 +296,8 @@ class Pushback:
             )
             own.set_aside(ticket, now)
 
-    def _note_served(self, ticket: Ticket) -> None:
-        for scope in (ticket.key_state, ticket.submitter, self._total):
+    def _note_served(self, ticket: Ticket, speaks_for_all: bool = True) -> None:
+        for scope in (ticket.key_state, ticket.submitter, self._total if speaks_for_all else None):
             if scope is not None and ticket.call_number > scope.served:
                 scope.served = ticket.call_number
         if ticket.key is not None:

@@ -74,13 +74,26 @@ class Call(JobRecord):
 
     def belong_to(self, maker: JobRecord, index: int | None) -> None:
         """For a request, which `maker` makes while it stands for the item at `index`."""
-        if maker.state == RUNNING and maker.index == index and maker.exchange is None:
+        if _is_making(maker, index):
             if maker.requests is None or maker.requests.index != index:
                 maker.requests = Requests(maker)
             self.belongs_to = maker.requests
             maker.requests.add(self)
-            if maker.scheduler is self.scheduler:
-                self.lender, self.lends_place = maker, maker is self.outer
+        # The nearest job on this limiter lends, even if the request is that of a job inside it.
+        found: tuple[JobRecord, int | None] | None = maker, index
+        while found is not None and found[0].scheduler is not self.scheduler:
+            found = None if found[0].context is None else found[0].context.get(running)
+        if found is not None and _is_making(*found):
+            self.lender, self.lends_place = found[0], found[0] is maker is self.outer
+
+    def bring_job_back(self) -> anyio.Event | None:
+        """It has ended while its job was away. Give an event for when that has a place again."""
+        outer: Any = self.outer
+        if not (self.lender and self.lends_place and outer in outer.submitter.away):
+            return None
+        is_back = anyio.Event()
+        outer.scheduler.come_back(outer, lambda _: is_back.set())
+        return is_back
 
     def refusal(self) -> Exception | None:
         if self.may_wait:
@@ -91,6 +104,11 @@ class Call(JobRecord):
         """Its error, which it then forgets: the traceback will lead back to this record."""
         error, self.error = self.error, None
         return error
+
+
+def _is_making(job: JobRecord, index: int | None) -> bool:
+    """A task may outlive its job, whose record may stand for another item by then."""
+    return job.state == RUNNING and job.index == index and job.exchange is None
 
 
 class Callers:
@@ -231,6 +249,7 @@ class Callers:
             await loop.checkpoint_if_cancelled()
         except BaseException:
             self._withdraw_if_waiting(job)
+            job.bring_job_back()  # a cancellation cannot wait for that
             raise
         finally:
             if timer is not None:
@@ -240,6 +259,8 @@ class Callers:
             if job.belongs_to is not None:
                 job.belongs_to.left_line(job)
         if job.state != GRANTED:
+            if (is_back := job.bring_job_back()) is not None:
+                await is_back.wait()
             reraise(job.take_error())
         if holder is None:
             holder = task

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 import httpx
@@ -295,3 +295,62 @@ async def test_a_maps_own_adaptive_learns_from_jobs_that_lend(clock):
     async with (api := Api()).through(limit := Limiter(100)) as post:
         await for_each(post, range(300), limiter=limit, concurrency=Adaptive())
     assert api.peak > 30
+
+
+@pytest.mark.parametrize("options", [{"concurrency": Adaptive()}, {"breaker": Breaker()}])
+@pytest.mark.parametrize("status", [429, 500])
+async def test_a_good_request_before_the_bad_one_does_not_keep_a_job_going(clock, options, status):
+    async def job(item):
+        await post(100)
+        await post(item)
+
+    api = Api(lambda _, item: status if item == 9 else 200, 0.1)
+    async with api.through(limit := Limiter(**options)) as post:
+        with anyio.fail_after(200):
+            outcomes = await map_settled(job, range(10), limiter=limit, retry=Retry())
+    assert list(failed(outcomes)) == [9] and len(api.calls) < 60
+
+
+async def test_jobs_of_several_requests_ride_out_an_outage(clock):
+    async def job(item):
+        for _ in range(3):
+            await post(item)
+
+    api = Api(lambda *_: 503 if 0.15 < now() < 100 else 200, 0.1)
+    async with api.through(limit := Limiter(8, breaker=Breaker())) as post:
+        assert not failed(await map_settled(job, range(8), limiter=limit, retry=Retry()))
+    assert now() < 140
+
+
+async def test_a_job_whose_request_is_given_up_on_waits_for_its_place(clock):
+    async def job(item):
+        with suppress(Rejected, httpx.HTTPStatusError):
+            await post(item)
+        busy.add(item)
+        await anyio.sleep(0.01)
+        assert len(busy) <= 2
+        busy.remove(item)
+
+    busy, limit = set(), Limiter(2, breaker=Breaker())
+    async with Api(lambda *_: 503).through(limit) as post:
+        await for_each(job, range(100), limiter=limit)
+
+
+@pytest.mark.parametrize("inner", ["map", "limiter"])
+async def test_a_job_lends_to_the_requests_of_the_jobs_inside_it(clock, inner):
+    async def job(item):
+        await (for_each(post, range(2)) if inner == "map" else Limiter(2).run(post, item))
+
+    async with (api := Api()).through(limit := Limiter(2)) as post:
+        await for_each(job, range(4), limiter=limit)
+    assert api.peak == 2
+
+
+async def test_jobs_may_go_on_to_each_others_keys(clock):
+    async def job(hosts):
+        for host in hosts:
+            await post(0, host)
+
+    async with Api().through(limit := Limiter(9, per_key=1)) as post:
+        await for_each(job, ["ab", "ba"], limiter=limit, key=lambda hosts: f"{hosts[0]}:80")
+    assert now() == pytest.approx(2)
