@@ -9,7 +9,7 @@ PYTEST_ARGS ?= -n 4 --dist worksteal
 $(VENV)-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
-	$(@D)/bin/python -m pip install --quiet $(PIP_ARGS) --group $* -e ".[$(EXTRAS)]"
+	$(@D)/bin/python -m pip install --quiet --no-compile $(PIP_ARGS) --group $* -e ".[$(EXTRAS)]"
 	touch $@
 
 EXTRAS = trio,redis,progress,httpx,httpx2,otel
