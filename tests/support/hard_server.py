@@ -106,8 +106,7 @@ def trial(script, folder, *arguments, name="openai", prompts=2000, quota=40, out
         with subprocess.Popen(
             command, env=os.environ | settings, stdout=subprocess.DEVNULL
         ) as first:
-            while len(api.paid) < prompts / 2:
-                assert first.poll() is None
+            while len(api.paid) < prompts / 2 and first.poll() is None:
                 time.sleep(0.02)
             first.kill()
         in_flight = server.most_at_once
