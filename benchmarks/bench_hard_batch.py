@@ -1,6 +1,8 @@
 """One hard batch, beside the usual stack with the right numbers and with a guess."""
 
 import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from harness import ROOT, table
@@ -20,14 +22,19 @@ CONTENDERS = {
 }
 
 
+def row(name):
+    script, *arguments = CONTENDERS[name]
+    time.sleep(5 * list(CONTENDERS).index(name))  # so that they do not all import the SDK at once
+    with tempfile.TemporaryDirectory() as folder:
+        return trial(script, Path(folder), *arguments, advertises="no quota" not in name)
+
+
 def run():
-    rows = []
-    for name, (script, *numbers) in CONTENDERS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            found = trial(script, Path(folder), *numbers, advertises="no quota" not in name)
-        shown = [
-            f"{n:.1%}" if what in ("refused", "quota used") else f"{n:.0f}"
-            for what, n in found.items()
-        ]
-        rows.append([name, *shown])
-    return table(["contender", *found], rows)
+    with ProcessPoolExecutor(len(CONTENDERS)) as pool:
+        results = dict(zip(CONTENDERS, pool.map(row, CONTENDERS), strict=True))
+    shares = ("refused", "quota used")
+    rows = [
+        [name, *(f"{n:.1%}" if what in shares else f"{n:.0f}" for what, n in found.items())]
+        for name, found in results.items()
+    ]
+    return table(["contender", *next(iter(results.values()))], rows)
