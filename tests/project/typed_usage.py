@@ -136,7 +136,7 @@ async def pushback(caps: dict[str, int]) -> None:
     assert_type(await runpool.map_concurrent(size, urls, concurrency=adaptive), list[int])
     assert_type(runpool.RetryAfter.from_headers({"Retry-After": "1"}).seconds, float)
 
-    runpool.Breaker()  # type: ignore[call-arg]
+    runpool.Breaker(503)  # type: ignore[arg-type]
     tuned.max_concurrency = 3  # type: ignore[attr-defined]
 
 
