@@ -11,7 +11,7 @@ from .alarm import Timers
 from .keys import Keys
 from .limits import Limits
 from .listener import Listener
-from .order import Order
+from .order import FairOrder, Order
 from .records import Loan, Ticket, Total
 
 
@@ -30,7 +30,7 @@ class Books:
         self.clock = Clock()
         self.loop: Loop = self.clock.loop
         self.timers = Timers()
-        self.order = Order(total, self.timers)
+        self.order = (FairOrder if limits.fair else Order)(total, self.timers)
         self.listener: Listener | None = None
         # Calls to make once the change is over, each with its argument
         self.notices: deque[tuple[Callable[[Any], object], Any]] = deque()

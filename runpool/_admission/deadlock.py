@@ -16,7 +16,7 @@ def can_finish(books: Books, ticket: Ticket, search: waits.Search) -> bool:
 
     # It cannot overtake a heavier ticket, so enough must come free for that one too.
     needed: float = ticket.weight
-    if blocked is not None and blocked.place < ticket.place:
+    if blocked is not None and books.order.place(blocked) < books.order.place(ticket):
         needed = max(needed, blocked.weight)
     needed = min(needed, max(limits.cap, 1))  # one that is heavier than that goes alone
     holders = ((t.task, t.weight) for t in reversed(books.holders))
@@ -29,7 +29,7 @@ def can_finish(books: Books, ticket: Ticket, search: waits.Search) -> bool:
         if not search.can_free(key_state, len(key_state.holders) + 1 - cap, holders):
             return False
 
-    needed = submitter.size(books.order.front(submitter) or ticket)
+    needed = submitter.size(books.order.waits_for_room(submitter) or ticket)
     needed = min(max(needed, submitter.size(ticket)), submitter.cap)
     held = submitter.used - submitter.kept - sum(map(submitter.size, submitter.reserved))
     holders = ((t.task, submitter.size(t)) for t in submitter.running())

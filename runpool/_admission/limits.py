@@ -45,6 +45,7 @@ class Limits(ABC):
     def __init__(self, rates: RateList, key_rules: KeyRules) -> None:
         self.revocable = False  # whether a running job can lose its slot
         self.answers_later = False  # whether `take` says ASKED
+        self.fair = False  # whether keys take turns. Limits kept elsewhere have their own order.
         self.borrow: Borrow | None = None  # waits for a token, if others use the same slots
         self.describe(rates, key_rules)
         self.paused_until = -math.inf
@@ -179,8 +180,11 @@ class LocalLimits(Limits):
         slots: Slots | None = None,
         rates: RateList = (),
         key_rules: KeyRules = _NO_RULES,
+        *,
+        fair: bool = False,
     ) -> None:
         super().__init__(rates, key_rules)
+        self.fair = fair
         self._slots = slots
         self._meters = Meters(rates) if rates else None
         self._former_meters = Meters(())  # so that a rate which is removed and set again remembers

@@ -18,15 +18,18 @@ Say maps A and B both have tickets in lanes at one key, and A's are older. The k
 first goes back to A's line, `ahead` of its lane. If A fills up before that ticket is granted, the
 key would stand idle with B waiting. So A notes the key in `keys_to_reopen`, and when it loses its
 turn, B's first ticket is sent for.
+
+`FairOrder`, for `Limiter(fair=True)`, keeps all of that and chooses differently among the lines.
 """
 
 from __future__ import annotations
 
 import math
 from functools import partial
+from itertools import count
 from typing import Any
 
-from .._base.line import Line
+from .._base.line import Entry, Line
 from .alarm import Timers
 from .records import Counted, KeyState, Lane, Submitter, Ticket, Total
 
@@ -79,6 +82,8 @@ class Order:
             self._pass_over(submitter)
         elif submitter.turn is None:  # it may have been too heavy for those behind it
             self.offer(submitter)
+
+    take = remove  # for the ticket that `first` gave, as it is granted
 
     def pop(self, submitter: Submitter) -> Ticket:
         """Take out the first in the line of a submitter whose tickets have no keys."""
@@ -139,13 +144,16 @@ class Order:
                     self._move_to_lane(ticket, key_state)
                 elif submitter.weighted and 0 < submitter.used > submitter.cap - ticket.weight:
                     # One that is heavier than an `Adaptive`'s whole limit goes when it is alone.
-                    self.too_heavy = ticket  # lighter ones behind it must not overtake
-                    if key_state is not None:  # unless its key gets busy
-                        key_state.stopped_lines[submitter] = None
-                    self._pass_over(submitter)
+                    self._stop_line(ticket)
                 else:
                     return ticket
         return None
+
+    def _stop_line(self, ticket: Ticket) -> None:
+        self.too_heavy = ticket  # lighter ones behind it must not overtake
+        if ticket.key_state is not None:  # unless its key gets busy
+            ticket.key_state.stopped_lines[ticket.submitter] = None
+        self._pass_over(ticket.submitter)
 
     def _key_admits(self, ticket: Ticket, key_state: KeyState, now: float) -> bool:
         if key_state.closed_from is not None and ticket.place > key_state.closed_from:
@@ -264,6 +272,14 @@ class Order:
 
     # Looking
 
+    def place(self, ticket: Ticket) -> tuple[float, ...]:
+        """Of two pending tickets that nothing holds back, the lower goes first."""
+        return ticket.place
+
+    def waits_for_room(self, submitter: Submitter) -> Ticket | None:
+        """The ticket that the submitter must find room for, before any of its others."""
+        return self.front(submitter)
+
     def front(self, scope: Counted) -> Ticket | None:
         """The first in a submitter's line. For the limiter, in that of whoever is likely next."""
         submitter: Any = scope
@@ -272,3 +288,219 @@ class Order:
             submitter = next(reversed(self._passed_over), None) if turn is None else turn[2]
         entry = None if submitter is None else submitter.line.first()
         return None if entry is None else entry[2]
+
+
+class Share:
+    """The WAITING tickets of one key at one priority. It exists while there are any."""
+
+    __slots__ = ("entry", "number", "parts", "rank", "ready", "waiting")
+
+    def __init__(self, rank: float, number: int) -> None:
+        self.rank, self.number = rank, number  # its place in the round
+        self.waiting = 0  # those in lanes too, so that a busy key keeps its number
+        self.parts: dict[Submitter, Part] = {}
+        self.ready: Line[Part] = Line()  # those that are not parked, by their first ticket
+        self.entry: Entry | None = None  # in the round, while any part is ready
+
+
+class Part:
+    """The tickets of a share that are in one submitter's line. It exists while there are any."""
+
+    __slots__ = ("entry", "is_parked", "line", "share", "submitter")
+
+    def __init__(self, share: Share, submitter: Submitter) -> None:
+        self.share, self.submitter = share, submitter
+        self.line: Line[Ticket] = Line()
+        self.is_parked = False
+        self.entry: Entry | None = None  # in its share's `ready`, or among its submitter's parked
+
+
+_REQUESTS = object()  # in place of a key: see `FairOrder._draw`
+
+
+class FairOrder(Order):
+    """Priority, then keys in turn, then arrival.
+
+    A key draws a number when it begins to wait, and a new one each time that one of its tickets is
+    granted. The lowest number goes next. So a key is never more than one round from its turn,
+    whatever it did before, and there is nothing to remember about a key that does not wait.
+
+    It would be less work to give each ticket its round as it arrives, and leave the lines to sort
+    them. But a key would then pay for rounds whose tickets had timed out, and save up those that
+    went by while it was paused. So the numbers belong to keys, and `first` reads a second index:
+
+        round            shares that have a part ready, by priority and number
+          share.ready      its parts, by their first ticket
+            part.line        its tickets in one submitter's line
+
+    A part that comes up while its submitter is full is *parked* with that submitter, out of the
+    way. Once the submitter has room, its parts return one by one, each just before its number is
+    due. To bring all back at once would cost a step for each key, whenever a job of a map ended.
+    """
+
+    def __init__(self, total: Total, timers: Timers) -> None:
+        super().__init__(total, timers)
+        self._numbers = count()
+        self._shares: dict[tuple[float, object], Share] = {}
+        self._round: Line[Share] = Line()
+        self._listed: dict[Ticket, tuple[Part, Entry]] = {}  # all that are in a submitter's line
+        self._parked: dict[Submitter, Line[Part]] = {}  # by the numbers that they had then
+        self._due: Line[Submitter] = Line()  # those with a turn, by their first parked part
+        self._due_entries: dict[Submitter, Entry] = {}
+
+    # Numbers
+
+    def _name(self, ticket: Ticket) -> tuple[float, object]:
+        return ticket.rank, ticket.key_state if ticket.lender is None else _REQUESTS
+
+    def _draw(self, ticket: Ticket) -> int:
+        """A request on its job's slot goes before every key, since that job has had its turn.
+
+        Otherwise each job would give up its slot to the next, and all would start at once.
+        """
+        return next(self._numbers) if ticket.lender is None else -1
+
+    def add(self, ticket: Ticket) -> None:
+        if (share := self._shares.get(name := self._name(ticket))) is None:
+            share = self._shares[name] = Share(ticket.rank, self._draw(ticket))
+        share.waiting += 1
+        super().add(ticket)
+
+    def remove(self, ticket: Ticket) -> None:
+        share = self._shares[name := self._name(ticket)]
+        share.waiting -= 1
+        if not share.waiting:
+            del self._shares[name]
+        if ticket.lane is None:
+            self._unlist(ticket)
+        super().remove(ticket)
+
+    def take(self, ticket: Ticket) -> None:
+        share = self._listed[ticket][0].share
+        share.number = self._draw(ticket)
+        self._place_share(share)
+        self.remove(ticket)
+
+    def pop(self, submitter: Submitter) -> Ticket:
+        ticket = self.front(submitter)  # with only one key, the line is in order as it is
+        assert ticket is not None
+        self.take(ticket)
+        return ticket
+
+    # Choosing
+
+    def would_be_first(self, ticket: Ticket, now: float) -> bool:
+        """A key that has a number must go through the line, to draw its next."""
+        return self._name(ticket) not in self._shares and super().would_be_first(ticket, now)
+
+    def first(self, now: float) -> Ticket | None:
+        while True:
+            due, best = self._due.first(), self._round.first()
+            if due is not None and (best is None or (due[0], due[1][0]) <= (best[0], best[1])):
+                self._unpark(due[2])
+            elif best is None:
+                return None
+            else:
+                ticket = _first_in(best[2].ready)
+                submitter, key_state = ticket.submitter, ticket.key_state
+                if submitter.turn is None or submitter.used >= submitter.cap or submitter.halted:
+                    self._place_part(self._listed[ticket][0], parked=True)
+                    self._pass_over(submitter)
+                elif key_state is not None and not self._key_admits(ticket, key_state, now):
+                    self._move_to_lane(ticket, key_state)
+                elif submitter.weighted and 0 < submitter.used > submitter.cap - ticket.weight:
+                    self._place_part(self._listed[ticket][0], parked=True)
+                    self._stop_line(ticket)
+                else:
+                    return ticket
+
+    def place(self, ticket: Ticket) -> tuple[float, ...]:
+        share = self._shares.get(self._name(ticket))
+        return ticket.rank, math.inf if share is None else share.number, ticket.seq
+
+    def waits_for_room(self, submitter: Submitter) -> Ticket | None:
+        """That is not known until one of its parts has come up."""
+        return _first_in(self._parked[submitter]) if submitter in self._parked else None
+
+    def front(self, scope: Counted) -> Ticket | None:
+        best = self._round.first() if scope is self._total else None
+        return super().front(scope) if best is None else _first_in(best[2].ready)
+
+    # Keeping the index in step with the submitters' lines and turns
+
+    def _join_line(self, ticket: Ticket) -> None:
+        share, submitter = self._shares[self._name(ticket)], ticket.submitter
+        if (part := share.parts.get(submitter)) is None:
+            part = share.parts[submitter] = Part(share, submitter)
+        entry = part.line.push(ticket.rank, ticket.seq, ticket)
+        self._listed[ticket] = part, entry
+        if part.line.first() is entry and not part.is_parked:
+            self._place_part(part, parked=False)
+        super()._join_line(ticket)
+
+    def _move_to_lane(self, ticket: Ticket, key_state: KeyState) -> None:
+        self._unlist(ticket)
+        super()._move_to_lane(ticket, key_state)
+        if not ticket.submitter.line.size:
+            self._pass_over(ticket.submitter)
+
+    def _unlist(self, ticket: Ticket) -> None:
+        part, entry = self._listed.pop(ticket)
+        part.line.remove(entry)
+        if not (part.is_parked and part.line.size):
+            self._place_part(part, parked=False)
+
+    def offer(self, submitter: Submitter) -> None:
+        super().offer(submitter)
+        self._place_submitter(submitter)
+
+    def _pass_over(self, submitter: Submitter) -> None:
+        super()._pass_over(submitter)
+        self._place_submitter(submitter)
+
+    def _unpark(self, submitter: Submitter) -> None:
+        if submitter.used >= submitter.cap or submitter.halted:
+            self._pass_over(submitter)
+            return
+        if submitter in self._parked and (first := self._parked[submitter].first()) is not None:
+            self._place_part(first[2], parked=False)
+        self._place_submitter(submitter)
+
+    def _place_part(self, part: Part, *, parked: bool) -> None:
+        """Put a part that has changed with its share or its submitter, or delete it."""
+        share, submitter = part.share, part.submitter
+        if part.entry is not None:
+            (self._parked[submitter] if part.is_parked else share.ready).remove(part.entry)
+            if part.is_parked and not self._parked[submitter].size:
+                del self._parked[submitter]
+        part.is_parked = parked
+        if (first := part.line.first()) is None:
+            del share.parts[submitter]
+        elif parked:
+            if submitter not in self._parked:
+                self._parked[submitter] = Line()
+            part.entry = self._parked[submitter].push(share.rank, share.number, part)
+        else:
+            part.entry = share.ready.push(first[0], first[1], part)
+        self._place_share(share)
+
+    def _place_share(self, share: Share) -> None:
+        if share.entry is not None and (not share.ready.size or share.entry[1] != share.number):
+            self._round.remove(share.entry)
+            share.entry = None
+        if share.entry is None and share.ready.size:
+            share.entry = self._round.push(share.rank, share.number, share)
+
+    def _place_submitter(self, submitter: Submitter) -> None:
+        if (entry := self._due_entries.pop(submitter, None)) is not None:
+            self._due.remove(entry)
+        parked = None if submitter.turn is None else self._parked.get(submitter)
+        if parked is not None and (first := parked.first()) is not None:
+            unique: Any = first[1], id(submitter)  # others may have parts of the same share
+            self._due_entries[submitter] = self._due.push(first[0], unique, submitter)
+
+
+def _first_in(parts: Line[Part]) -> Ticket:
+    """The first ticket of the first part, which must exist."""
+    entry: Any = parts.first()
+    return entry[2].line.first()[2]  # type: ignore[no-any-return]

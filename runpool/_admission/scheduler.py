@@ -446,7 +446,7 @@ class Scheduler(Moves):
                 break
             answer = limits.take(ticket, now)
             if answer is GRANT:
-                order.remove(ticket)
+                order.take(ticket)
                 self._grant(ticket)
             elif answer is NO_SLOT:
                 self.blocked = ticket
