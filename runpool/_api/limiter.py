@@ -16,6 +16,7 @@ from .._base import checks
 from .._base.checks import Seconds
 from .._run.callers import Callers, Slot
 from .._run.job import check_job_function, mark_wrapped, new_scheduler
+from .._run.shedding import FairCallers
 from .._values.by_key import KeyRules, PerKey, PerKeyRate
 from .._values.events import Event, Statistics
 from .._values.options import NO_KEY, Cost, JobOptions, Key, Priority, Weight, options_of
@@ -39,7 +40,8 @@ class BaseLimiter:
         self, scheduler: Scheduler, max_pending: float = math.inf, max_wait: float = math.inf
     ) -> None:
         self._scheduler = scheduler
-        self._callers = Callers(scheduler, max_pending, max_wait)
+        sheds_by_key = scheduler.limits.fair and max_pending < math.inf
+        self._callers = (FairCallers if sheds_by_key else Callers)(scheduler, max_pending, max_wait)
 
     @overload
     def __call__(
@@ -118,8 +120,8 @@ class BaseLimiter:
 
         Args:
             priority: Higher starts first.
-            key: Which per-key limits apply. If the limiter has any, it must be given; None is
-                exempt from them.
+            key: Which per-key limits apply, and whose turn it takes on a ``fair`` limiter. If the
+                limiter has per-key limits, it must be given; None is exempt from them.
             weight: How many slots the job takes.
             cost: Such as ``{"tokens": 900}``, for rates that have a ``unit``.
             timeout: Seconds for each attempt, counted from its start.
@@ -222,8 +224,11 @@ class Limiter(BaseLimiter):
         per_key: The most jobs at once for each key, or an `Adaptive`. It may be a function of
             the key, called when that comes into use, which returns None for no limit.
         per_key_rate: Like ``rate``, for each key. It may be such a function too.
+        fair: Among equal priorities, let keys take turns, so that one key's backlog does not
+            hold up the others. Jobs with no key count as one key.
         breaker: A `Breaker`.
-        max_pending: The most direct callers that may wait. The next gets `Rejected`.
+        max_pending: The most direct callers that may wait. The next gets `Rejected`, or with
+            ``fair``, the newest of the key that has the most waiting.
         max_wait: Seconds that a direct caller may wait for an attempt, before `Rejected`.
     """
 
@@ -234,6 +239,7 @@ class Limiter(BaseLimiter):
         rate: Rates = None,
         per_key: PerKey = None,
         per_key_rate: PerKeyRate = None,
+        fair: bool = False,
         breaker: Breaker | None = None,
         max_pending: int | None = None,
         max_wait: Seconds | None = None,
@@ -241,7 +247,8 @@ class Limiter(BaseLimiter):
         tokens: Any = concurrency if is_tokens(concurrency) else None
         cap = cap_or_adaptive("concurrency", concurrency) if tokens is None else math.inf
         slots = Slots(cap.max if isinstance(cap, Adaptive) else cap, tokens)
-        self._limits = LocalLimits(slots, rate_list("rate", rate), KeyRules(per_key, per_key_rate))
+        rates, key_rules = rate_list("rate", rate), KeyRules(per_key, per_key_rate)
+        self._limits = LocalLimits(slots, rates, key_rules, fair=checks.flag("fair", fair))
         scheduler = new_scheduler(self._limits, check_breaker(breaker))
         super().__init__(scheduler, *bounds_on_waiting(max_pending, max_wait))
         self._rate = rate

@@ -145,12 +145,17 @@ class Callers:
     def shed_or_let_wait(self, job: Call) -> Rejected | None:
         """For a caller that would have to wait. A commit must follow."""
         not_waiters = len(self._undecided) + (job not in self._undecided)
-        if self._submitter.pending - not_waiters >= self._max_pending:
+        is_full = self._submitter.pending - not_waiters >= self._max_pending
+        if is_full and not self._shed_another(job):
             return Rejected("full", "the limiter already has its max_pending of waiting callers")
         job.may_wait = True
         self.scheduler.reporter.report(job, "queued", self.scheduler.clock.now())
         self._submitter.on_changed(job)
         return None
+
+    def _shed_another(self, job: Call) -> bool:
+        """Turn away some waiter so that `job` may wait instead, and say whether that was done."""
+        return False
 
     def _clock_watcher(self) -> Any:
         submitter = self._submitter
