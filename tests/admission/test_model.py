@@ -2,9 +2,13 @@
 
 Every time is a whole second, so at each half second the limiter is at rest. Then no limit may
 have been exceeded, and the first job in line must be one that could not start.
+
+On a fair limiter the model does not work out whose turn it is. It holds the limiter to what turns
+mean: while one key could start a job and does not, no other starts two of the same priority.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
@@ -121,7 +125,10 @@ def room(rate, started, time):
 
 
 class Model:
-    def __init__(self, cap, rate, per_key, per_key_rate):
+    def __init__(self, cap, rate, per_key, per_key_rate, fair):
+        self.fair = fair
+        self.passed_by = {}  # for each job that only waits for its turn: the keys that had theirs
+        self.callers_at_arrival = []  # those that waited as the latest job came, and that job
         self.cap, self.per_key, self.per_key_rate = cap, per_key, per_key_rate
         self.rate = [Rate(10**6, unit="tokens"), *rate]
         self.paused_until = self.a_paused_until = 0
@@ -155,18 +162,52 @@ class Model:
     def waiting_callers(self):
         return [job for job in self.waiting() if job.way != "queue"]
 
-    def first_in_line(self):
-        closed = set()
+    def fronts(self):
+        """The first job of each key, if the key allows it, by priority and arrival."""
+        firsts = {}
         for job in sorted(self.waiting(), key=lambda job: (-job.priority, job.order)):
-            if job.key not in closed and self.key_allows(job):
-                return job
-            closed.add(job.key)
-        return None
+            firsts.setdefault(job.key, job)
+        return [job for job in firsts.values() if self.key_allows(job)]
+
+    def may_be_next(self):
+        fronts = self.fronts()
+        if not self.fair:
+            return fronts[:1]
+        best = [job for job in fronts if job.priority == fronts[0].priority]
+        had_turns = {key for job in best for key in self.passed_by.get(job, ())}
+        return [job for job in best if job.key not in had_turns]
+
+    def judge_turns(self, second, is_changed):
+        """At rest. A change or a cancellation may take back a grant, which then cost a turn."""
+        started = [job for job in self.started if job.start == second]
+        before, self.passed_by = self.passed_by, {job: [] for job in self.fronts()}
+        for job in before.keys() & self.passed_by.keys():
+            if not is_changed and not any(
+                second in (other.start, other.cancelled)
+                or (other.arrives == second and other.priority > job.priority)
+                for other in self.arrived
+                if other.key == job.key
+            ):
+                assert all(other.priority >= job.priority for other in started)
+                keys = before[job] + [each.key for each in started if each.priority == job.priority]
+                assert len(keys) == len(set(keys)), "a key had two turns while another had none"
+                self.passed_by[job] = keys
+
+    def judge_shedding(self, job, max_pending):
+        callers = self.callers_at_arrival
+        newcomer, counts = callers[-1], Counter(each.key for each in callers)
+        assert now() == newcomer.arrives and len(callers) > max_pending
+        if self.fair and counts[newcomer.key] < max(counts.values()):
+            assert counts[job.key] == max(counts.values()), "a key with fewer waiting was shed"
+            assert job is [each for each in callers if each.key == job.key][-1]
+        else:
+            assert job is newcomer
+            assert self.may_be_next() != [job] or not self.allows(job)
 
 
-async def play(jobs, cap, rate, per_key, per_key_rate, changes, max_pending, max_wait):
-    model = Model(cap, rate, per_key, per_key_rate)
-    options = {"max_pending": max_pending, "max_wait": max_wait}
+async def play(jobs, cap, rate, per_key, per_key_rate, changes, max_pending, max_wait, fair):
+    model = Model(cap, rate, per_key, per_key_rate, fair)
+    options = {"max_pending": max_pending, "max_wait": max_wait, "fair": fair}
     for name, values in {"per_key": per_key, "per_key_rate": per_key_rate}.items():
         options[name] = values["a"] if values["a"] == values["b"] else values.get
     limit = Limiter(cap, rate=model.rate, **options)
@@ -186,6 +227,7 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes, max_pending, max
         options["cost"] = {"tokens": job.tokens}
         job.order, handle = len(model.arrived), None
         model.arrived.append(job)
+        model.callers_at_arrival = model.waiting_callers()
         with scopes[job]:
             try:
                 if job.way == "run":
@@ -202,8 +244,7 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes, max_pending, max
                 if refusal.reason == "waited":
                     assert now() == job.arrives + max_wait
                 else:
-                    assert now() == job.arrives and len(model.waiting_callers()) > max_pending
-                    assert model.first_in_line() is not job or not model.allows(job)
+                    model.judge_shedding(job, max_pending)
         if handle is not None:
             handle.cancel()
         job.gone = True
@@ -241,8 +282,10 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes, max_pending, max
                 if job.cancelled == second:
                     scopes[job].cancel()
             await anyio.sleep(0.5)
-            first = model.first_in_line()
-            assert first is None or not model.allows(first), "a job waits that could start"
+            if fair:
+                model.judge_turns(second, any(each[0] == second for each in changes))
+            could_start = [model.allows(job) for job in model.may_be_next()]
+            assert not (model.fronts() and all(could_start)), "a job waits that could start"
             assert limit.active_count == len(model.running())
             callers = model.waiting_callers()
             assert max_pending is None or len(callers) <= max_pending
@@ -265,10 +308,39 @@ async def play(jobs, cap, rate, per_key, per_key_rate, changes, max_pending, max
     per_key_rate=by_key(RATES),
     changes=CHANGES,
     shedding=st.tuples(st.none() | st.integers(0, 3), st.none() | st.integers(1, 5)),
+    fair=st.booleans(),
 )
 def test_no_limit_is_exceeded_no_job_waits_in_vain_and_nothing_stays_held(
-    backend, jobs, cap, rate, per_key, per_key_rate, changes, shedding
+    backend, jobs, cap, rate, per_key, per_key_rate, changes, shedding, fair
 ):
     # A smooth rate that was held up may gain 20 ms, which would take it off the whole seconds.
     with mock.patch("runpool._admission.meters.CATCH_UP", 0):
-        run(backend, play, jobs, cap, rate, per_key, per_key_rate, changes, *shedding)
+        run(backend, play, jobs, cap, rate, per_key, per_key_rate, changes, *shedding, fair)
+
+
+CROWDS = st.builds(
+    Job,
+    arrives=st.integers(0, 3),
+    runs=st.integers(1, 2),
+    priority=st.sampled_from([0, 0, 0, 1]),
+    key=st.sampled_from(["a", "a", "a", "b", None]),
+    weight=st.just(1),
+    tokens=st.just(1),
+    cancelled=st.none() | st.none() | st.integers(0, 12),
+    way=st.sampled_from(["run", "slot", "queue"]),
+)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@given(
+    jobs=st.lists(CROWDS, min_size=10, max_size=24),
+    cap=st.integers(1, 3),
+    per_key=by_key(st.sampled_from([None, 1, 2])),
+    changes=CHANGES,
+    shedding=st.tuples(st.none() | st.integers(2, 6), st.none() | st.integers(3, 9)),
+)
+def test_in_a_long_line_keys_take_turns_and_the_longest_is_shed(
+    backend, jobs, cap, per_key, changes, shedding
+):
+    changes = [each for each in changes if each[1] != "limit"]
+    run(backend, play, jobs, cap, [], per_key, {"a": [], "b": []}, changes, *shedding, True)

@@ -132,6 +132,7 @@ async def pushback(caps: dict[str, int]) -> None:
     )
     tuned.per_key, tuned.concurrency = adaptive, adaptive
     tuned.pause(1, key="a")
+    assert_type(await runpool.Limiter(4, fair=True).run(size, urls[0], key="a"), int)
     assert_type(tuned.concurrency, float)
     assert_type(await runpool.map_concurrent(size, urls, concurrency=adaptive), list[int])
     assert_type(runpool.RetryAfter.from_headers({"Retry-After": "1"}).seconds, float)

@@ -414,6 +414,35 @@ limit.run(int, weight=2)
     assert json.loads(printed) == [2, 2, [1, 2], 2]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
+def test_threads_take_turns_by_key_and_so_do_a_forked_childs():
+    printed = python("""
+import os, threading, time
+from runpool import sync
+limit = sync.Limiter(1, fair=True)
+
+def take_turns():
+    order, threads = [], []
+    with limit:
+        for key in "aaabb":
+            options = {"args": [order.append, key], "kwargs": {"key": key}}
+            threads.append(threading.Thread(target=limit.run, **options))
+            threads[-1].start()
+            while limit.pending_count < len(threads):
+                time.sleep(0.001)
+    for thread in threads:
+        thread.join()
+    print("".join(order), flush=True)
+
+take_turns()
+if child := os.fork():
+    assert os.waitpid(child, 0)[1] == 0
+else:
+    take_turns()
+""")
+    assert printed.split() == ["ababa", "ababa"]
+
+
 @pytest.mark.parametrize("subscribed", [False, True])
 def test_a_block_that_has_been_left_is_counted_at_once(subscribed):
     limit, events = sync.Limiter(1), []
