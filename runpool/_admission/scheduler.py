@@ -349,6 +349,17 @@ class Scheduler(Moves):
             ticket.submitter.on_changed(ticket)
         self._commit(now)
 
+    def reprice(self, ticket: Ticket, cost: Mapping[str, float] | None) -> bool:
+        """Change what a ticket will cost. Return False if its present cost is being charged."""
+        if cost != ticket.cost:
+            if ticket.state in (ASKING, GRANTED, RUNNING):
+                return False
+            ticket.cost = cost
+            if ticket.key_state is not None:
+                self.order.reopen(ticket.key_state)
+            self.look_again()
+        return True
+
     def correct_cost(
         self, ticket: Ticket, amounts: Mapping[str, float], correct: Correction | None = None
     ) -> None:

@@ -40,8 +40,10 @@ class BaseLimiter:
         self, scheduler: Scheduler, max_pending: float = math.inf, max_wait: float = math.inf
     ) -> None:
         self._scheduler = scheduler
-        sheds_by_key = scheduler.limits.fair and max_pending < math.inf
-        self._callers = (FairCallers if sheds_by_key else Callers)(scheduler, max_pending, max_wait)
+        kind = FairCallers if scheduler.limits.fair and max_pending < math.inf else Callers
+        self._new_callers = functools.partial(kind, scheduler, max_pending, max_wait)
+        self._callers = self._new_callers(math.inf)
+        scheduler.attach(self._callers.submitter)
 
     @overload
     def __call__(

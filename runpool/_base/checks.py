@@ -106,8 +106,12 @@ def cost(value: Any) -> dict[str, float] | None:
     return {unit: amount(f"cost[{unit!r}]", n, zero=True) for unit, n in value.items()} or None
 
 
+def is_table(value: object) -> bool:
+    return hasattr(type(value), "columns") and hasattr(type(value), "shape")
+
+
 def not_table(items: object) -> None:
-    if hasattr(type(items), "columns") and hasattr(type(items), "shape"):
+    if is_table(items):
         raise TypeError(
             f"items is a {type(items).__name__}, and iterating over one gives its columns: pass "
             "its rows, such as items.itertuples() in pandas or items.iter_rows() in Polars"

@@ -27,7 +27,7 @@ from .._admission.scheduler import Scheduler
 from .._base import checks, waits
 from .._base.errors import Rejected
 from .._base.line import is_in_line
-from .._base.loops import Waker, overdue, protected
+from .._base.loops import Task, Waker, overdue, protected
 from .._base.raising import reraise
 from .._values.events import RunningJob
 from .._values.options import DEFAULT_OPTIONS, JobOptions
@@ -100,6 +100,9 @@ class Call(JobRecord):
             return None
         return anyio.WouldBlock() if self.shed_by is None else self.shed_by.shed_or_let_wait(self)
 
+    def withdraw(self, error: Exception) -> None:
+        self.scheduler.withdraw({self: error})
+
     def take_error(self) -> BaseException | None:
         """Its error, which it then forgets: the traceback will lead back to this record."""
         error, self.error = self.error, None
@@ -112,9 +115,14 @@ def _is_making(job: JobRecord, index: int | None) -> bool:
 
 
 class Callers:
-    """Everyone who calls one limiter directly. To the scheduler they are one submitter."""
+    """Everyone who calls one limiter directly, or the calls of one batched function.
 
-    def __init__(self, scheduler: Scheduler, max_pending: float, max_wait: float) -> None:
+    To the scheduler they are one submitter, which their owner must `attach`.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, max_pending: float, max_wait: float, cap: float | None
+    ) -> None:
         self.scheduler, self._max_pending, self.max_wait = scheduler, max_pending, max_wait
         # Where limits answer later, even a caller that finds a free slot is pending for a round
         # trip, and must not count as a waiter. So under these bounds nobody may wait at first, and
@@ -123,14 +131,14 @@ class Callers:
         self._decides_late = scheduler.limits.answers_later and bounded
         self._undecided: set[Call] = set()  # if it decides late: those pending that may not wait
         changed = self._note_and_wake if self._decides_late else _wake
-        self._submitter = Submitter(
+        self.submitter = Submitter(
             scheduler.total,
+            cap,
             on_granted=changed,
             on_changed=changed,
             clock_watcher=self._clock_watcher,
         )
-        self._submitter.is_direct = True
-        scheduler.attach(self._submitter)
+        self.submitter.is_direct = True
 
     def _note(self, job: Call) -> None:
         if job.state in PENDING and not job.may_wait:
@@ -138,19 +146,20 @@ class Callers:
         else:
             self._undecided.discard(job)
 
-    def _note_and_wake(self, job: Call) -> None:
-        self._note(job)
-        _wake(job)
+    def _note_and_wake(self, job: Call | None) -> None:
+        if job is not None:
+            self._note(job)
+            job.waker.wake()
 
     def shed_or_let_wait(self, job: Call) -> Rejected | None:
         """For a caller that would have to wait. A commit must follow."""
         not_waiters = len(self._undecided) + (job not in self._undecided)
-        is_full = self._submitter.pending - not_waiters >= self._max_pending
+        is_full = self.submitter.pending - not_waiters >= self._max_pending
         if is_full and not self._shed_another(job):
             return Rejected("full", "the limiter already has its max_pending of waiting callers")
         job.may_wait = True
         self.scheduler.reporter.report(job, "queued", self.scheduler.clock.now())
-        self._submitter.on_changed(job)
+        self.submitter.on_changed(job)
         return None
 
     def _shed_another(self, job: Call) -> bool:
@@ -158,7 +167,7 @@ class Callers:
         return False
 
     def _clock_watcher(self) -> Any:
-        submitter = self._submitter
+        submitter = self.submitter
         aside = next(reversed(submitter.backing_off), None) or next(reversed(submitter.held), None)
         return aside or next(submitter.fronts(), None)
 
@@ -175,10 +184,10 @@ class Callers:
         if scheduler.limits.key_rules.limits_keys:
             scheduler.limits.require_key(options)
         job = Call(
-            scheduler, self._submitter, None if outer is None else outer[1], options, fn, args
+            scheduler, self.submitter, None if outer is None else outer[1], options, fn, args
         )
         job.may_wait = (
-            may_wait and not self._decides_late and self._submitter.pending < self._max_pending
+            may_wait and not self._decides_late and self.submitter.pending < self._max_pending
         )
         job.shed_by = self if may_wait else None
         job.holder = job.outer = job.lender = job.belongs_to = None
@@ -224,43 +233,20 @@ class Callers:
             job = self.submit(DEFAULT_OPTIONS, True, _BARE_BLOCK)
         scheduler = self.scheduler
         loop = scheduler.loop
-        task, timer = loop.task(), None
+        task = loop.task()
         try:
             if job.belongs_to is not None:
                 job.belongs_to.review()
             if yields and job.state == GRANTED:
                 await loop.checkpoint()
-            while (
-                job.state in PENDING
-                or (loop.doomed and loop.is_doomed(task))
-                or (scheduler.limits.revocable and not scheduler.confirm(job))
-            ):
-                if job.state not in PENDING:
-                    await loop.checkpoint()
-                elif not job.may_wait and job.state != ASKING:
-                    refusal = job.refusal()
-                    scheduler.withdraw({} if refusal is None else {job: refusal})
-                elif (
-                    self.max_wait < math.inf
-                    and (job.may_wait or self.max_wait)  # 0 leaves time for the limits to answer
-                    and (timer is None or not is_in_line(timer))
-                ):
-                    timer = scheduler.withdraw_at(job.since + self.max_wait, job, self._too_long)
-                elif task in loop.held and task not in loop.waits and job.may_wait:
-                    job.waker = waits.waker_for(loop, task)
-                    waits.watch(loop, task, job.can_finish, lambda e: scheduler.withdraw({job: e}))
-                else:
-                    await scheduler.wait(job)
+            if job.state != GRANTED or loop.doomed or scheduler.limits.revocable:
+                await self.wait_for_grant(job, task)
             await loop.checkpoint_if_cancelled()
         except BaseException:
             self._withdraw_if_waiting(job)
             job.bring_job_back()  # a cancellation cannot wait for that
             raise
         finally:
-            if timer is not None:
-                scheduler.cancel_timer(timer)
-            if loop.waits:
-                loop.waits.pop(task, None)
             if job.belongs_to is not None:
                 job.belongs_to.left_line(job)
         if job.state != GRANTED:
@@ -288,6 +274,37 @@ class Callers:
             scheduler.record_start(job)
         if scheduler.limits.revocable:
             job.guard = await new_guard(loop).__aenter__()
+
+    async def wait_for_grant(self, job: Call, task: Task) -> None:
+        """Return once the job is GRANTED or over. If this raises, it keeps its place in line."""
+        scheduler, loop, timer = self.scheduler, self.scheduler.loop, None
+        try:
+            while (
+                job.state in PENDING
+                or (loop.doomed and loop.is_doomed(task))
+                or (scheduler.limits.revocable and not scheduler.confirm(job))
+            ):
+                if job.state not in PENDING:
+                    await loop.checkpoint()
+                elif not job.may_wait and job.state != ASKING:
+                    refusal = job.refusal()
+                    scheduler.withdraw({} if refusal is None else {job: refusal})
+                elif (
+                    self.max_wait < math.inf
+                    and (job.may_wait or self.max_wait)  # 0 leaves time for the limits to answer
+                    and (timer is None or not is_in_line(timer))
+                ):
+                    timer = scheduler.withdraw_at(job.since + self.max_wait, job, self._too_long)
+                elif task in loop.held and task not in loop.waits and job.may_wait:
+                    job.waker = waits.waker_for(loop, task)
+                    waits.watch(loop, task, job.can_finish, job.withdraw)
+                else:
+                    await scheduler.wait(job)
+        finally:
+            if timer is not None:
+                scheduler.cancel_timer(timer)
+            if loop.waits:
+                loop.waits.pop(task, None)
 
     def _withdraw_if_waiting(self, job: Call) -> None:
         if job.state in NOT_BEGUN:
@@ -334,35 +351,42 @@ class Callers:
         fn = partial(fn, **kwargs) if kwargs else fn
         job = self.submit(options, True, fn, args, kwargs, exchange)
         job.context = copy_context()
-        scheduler, loop = self.scheduler, self.scheduler.loop
         holder = None
         if exchange is not None:
             exchange.job, holder = job, self
-        while job.state not in ENDED:
+        while job.state in NOT_BEGUN:
             await self.begin(job, holder=holder, yields=holder is None)
-            requests, returned = loop.cancel_requests(), False
-            try:
-                if options.timeout is None and not scheduler.limits.revocable:
-                    await Steps(job, None)
-                    returned = True
-                else:
-                    async with new_guard(loop) as job.guard:
-                        job.guard.set_timeout(options.timeout)
-                        await Steps(job, job.guard)
-                        returned = True
-            except BaseException as error:
-                if returned:  # a task.cancel() has landed as it left the guard
-                    self.end(job, None, None, stopping=False)
-                    raise
-                native = isinstance(error, GeneratorExit) or loop.cancel_requests() > requests
-                self.end(job, error, options.retry, stopping=native or overdue())
-            else:
-                if exchange is not None:
-                    job.guard = None
-                    return job.value
-                self.end(job, None, None, stopping=False)
-        reraise(job.take_error())
+            await self.attempt(job, is_guarded=options.timeout is not None)
+        if job.error is not None:
+            reraise(job.take_error())
         return job.value
+
+    async def attempt(self, job: Call, *, is_guarded: bool) -> None:
+        """Run the attempt that `begin` began, and end it, unless an exchange is to do that.
+
+        With `is_guarded`, the job's timeout applies, and it can be interrupted.
+        """
+        loop = self.scheduler.loop
+        requests, returned = loop.cancel_requests(), False
+        try:
+            if is_guarded or self.scheduler.limits.revocable:
+                async with new_guard(loop) as job.guard:
+                    job.guard.set_timeout(job.options.timeout)
+                    await Steps(job, job.guard)
+                    returned = True
+            else:
+                await Steps(job, None)
+        except BaseException as error:
+            if returned:  # a task.cancel() has landed as it left the guard
+                self.end(job, None, None, stopping=False)
+                raise
+            native = isinstance(error, GeneratorExit) or loop.cancel_requests() > requests
+            self.end(job, error, job.options.retry, stopping=native or overdue())
+        else:
+            if job.exchange is None:
+                self.end(job, None, None, stopping=False)
+            else:
+                job.guard = None
 
     # Blocks
 
@@ -386,7 +410,7 @@ class Callers:
         loop = self.scheduler.loop
         job: Any
         for job in reversed(loop.held.get(loop.task(), ())):
-            if job is not None and job.submitter is self._submitter and job.fn is _BARE_BLOCK:
+            if job is not None and job.submitter is self.submitter and job.fn is _BARE_BLOCK:
                 return job  # type: ignore[no-any-return]
         # Another task entered it, as when an async generator is closed from outside.
         for job in self.scheduler.holders:
@@ -398,8 +422,9 @@ class Callers:
 _BARE_BLOCK = object()  # in place of `fn`: such a block has no object in which to keep its job
 
 
-def _wake(job: Call) -> None:
-    job.waker.wake()
+def _wake(job: Call | None) -> None:
+    if job is not None:
+        job.waker.wake()
 
 
 class Slot:

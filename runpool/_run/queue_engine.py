@@ -25,7 +25,7 @@ from .._values.handle import Job
 from .._values.options import DEFAULT_OPTIONS, JobOptions
 from .._values.pushback import Adaptive
 from .guard import Guard, new_guard
-from .job import check_job_function, is_cpu_bound, usable_cpus
+from .job import check_job_function, enough_for
 from .pool import Pool
 from .queue_job import QueueJob
 from .unreceived import Unreceived, log_failure
@@ -76,7 +76,7 @@ class QueueEngine:
         self._evictable = _Evictable() if evict else None
         self.needs_feeding = False
         self._count = 0
-        self._all_cpu_bound = True  # whether every job so far keeps just one CPU busy
+        self._enough: Callable[[], float] | None = None  # `enough_for` every job so far, if alike
         self._named: dict[Hashable, QueueJob] = {}
         self._putters: OrderedDict[Waiters, None] = OrderedDict()
 
@@ -161,10 +161,11 @@ class QueueEngine:
                 f"id {checks.show(name)} belongs to a job that has not settled: "
                 "choose another, or cancel that job first"
             )
-        if self._all_cpu_bound:
-            weighted = options.weight > 1 or options.computes("weight")
-            self._all_cpu_bound = is_cpu_bound(fn) and not weighted
-            ceiling = usable_cpus() if self._all_cpu_bound else None
+        if self._enough is not None or not self._count:
+            enough, weighted = enough_for(fn), options.weight > 1 or options.computes("weight")
+            is_alike = not weighted and (enough == self._enough or not self._count)
+            self._enough = enough if is_alike else None
+            ceiling = None if self._enough is None else self._enough()
             if ceiling != self.submitter.ceiling:
                 self.scheduler.controls.set_ceiling(self.submitter, ceiling)
 

@@ -31,22 +31,25 @@ class Crowd:
 
 
 class FairCallers(Callers):
-    def __init__(self, scheduler: Scheduler, max_pending: float, max_wait: float) -> None:
-        super().__init__(scheduler, max_pending, max_wait)
+    def __init__(
+        self, scheduler: Scheduler, max_pending: float, max_wait: float, cap: float | None
+    ) -> None:
+        super().__init__(scheduler, max_pending, max_wait, cap)
         self._crowds: dict[KeyState | None, Crowd] = {}
         self._largest: Line[Crowd] = Line()
         self._counted: dict[Call, tuple[Crowd, Entry]] = {}
         self._changes = count()
-        self._submitter.on_granted = self._submitter.on_changed = self._count_and_wake
+        self.submitter.on_granted = self.submitter.on_changed = self._count_and_wake
 
     def submit(self, *args: Any, **kwargs: Any) -> Call:
         job = super().submit(*args, **kwargs)
         self._count(job)
         return job
 
-    def _count_and_wake(self, job: Call) -> None:
-        self._count(job)
-        job.waker.wake()
+    def _count_and_wake(self, job: Call | None) -> None:
+        if job is not None:
+            self._count(job)
+            job.waker.wake()
 
     def _count(self, job: Call) -> None:
         if job in self._counted:

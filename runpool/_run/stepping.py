@@ -132,11 +132,11 @@ def _call_each(job: JobRecord) -> Generator[Any, Any, None]:
     while True:
         announce((job, job.index))
         call = job.fn(*job.args)
-        job.value = yield from (call if type(call) is CoroutineType else _awaited(job.fn, call))
+        job.value = yield from (call if type(call) is CoroutineType else awaited(job.fn, call))
         job = yield _RETURNED
 
 
-async def _awaited(fn: object, result: Awaitable[Any] | object) -> Any:
+async def awaited(fn: object, result: Awaitable[Any] | object) -> Any:
     if inspect.isawaitable(result):
         return await result
     raise WrongResult(

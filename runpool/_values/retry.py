@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from .._base import checks
 from .._base.checks import Seconds
-from .._base.errors import Aborted, Deadlock, JobCancelled, Misuse, RetryAfter
+from .._base.errors import Aborted, Deadlock, JobCancelled, Misuse, Rejected, RetryAfter
 from .._base.raising import leaves
 from .._base.replies.clients import read_error
 from .._base.replies.reading import Reading
@@ -78,16 +78,17 @@ class Retry:
         )
 
 
-def check_on(on: Any) -> Any:
+def check_on(on: Any, name: str = "on") -> Any:
     if on is None:
         return None
     if callable(on) and not isinstance(on, type):
-        checks.callback("on", on)
+        checks.callback(name, on)
         return on
     kinds = tuple(on) if isinstance(on, tuple | list | set) else (on,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise TypeError(
-            f"on must be an exception type, a tuple of them or a predicate, got {checks.show(on)}"
+            f"{name} must be an exception type, a tuple of them or a predicate, "
+            f"got {checks.show(on)}"
         )
     return on if isinstance(on, type) else kinds
 
@@ -105,7 +106,7 @@ def retry_afters(error: BaseException | None) -> list[RetryAfter]:
     return asked if len(asked) == len(inside) else []
 
 
-def _matches(on: On, error: Exception, always: type[Exception]) -> bool:
+def _matches(on: On, error: Exception, always: type[Exception] | tuple[()]) -> bool:
     if isinstance(error, always):
         return True
     if isinstance(error, on) if isinstance(on, type | tuple) else checks.call("on", on, error):
@@ -126,6 +127,15 @@ def is_overload(on: On | None, error: Exception, reading: Reading) -> bool:
     if on is None:
         return reading.meaning in (Meaning.REFUSAL, Meaning.TROUBLE, Meaning.NO_CREDIT)
     return not _is_ours(error) and _matches(on, error, TimeoutError)
+
+
+def is_to_split(split: On, error: Exception) -> bool:
+    """Whether `split` takes `error` for some item's fault. No item causes a wait or an outage."""
+    inside = leaves(error)
+    if _is_ours(error) or any(isinstance(e, TimeoutError | RetryAfter | Rejected) for e in inside):
+        return False
+    is_servers = any(is_overload(None, error, read_error(each)) for each in inside)
+    return not is_servers and _matches(split, error, ())
 
 
 def delay_after(retry: Retry, attempt: int, error: Exception, wait: float | None) -> float | None:

@@ -21,6 +21,7 @@ from .._api.maps import make_batch
 from .._base import checks
 from .._base.raising import reraise
 from .._offload.threads import in_thread
+from .._run.batcher import is_batched
 from .._run.inputs import MOST_IN_ONE_GO, is_inert
 from .._run.job import JobRecord, is_bare_wrapper, refuse_wrapped, running
 from .._run.results import ResultBuffer, Results
@@ -41,7 +42,8 @@ class BlockingBatch:
         refuse_wrapped(fn, limiter if is_blocking else scheduler_of(limiter))
         # A map reads on past the calls that its wrapper's limiter holds, if they share a loop.
         is_wrapper = is_bare_wrapper(fn) and not checks.is_async(fn) and limiter is None
-        self._shares_loop = is_blocking or is_wrapper
+        # Maps in several threads can fill the same batches, if they share a loop too.
+        self._shares_loop = is_blocking or is_wrapper or is_batched(fn)
         self._on_settled = on_settled = given["on_settled"]
         if on_settled is not None:
             checks.callback("on_settled", on_settled)

@@ -92,6 +92,12 @@ async def test_callers_maps_and_queues_share_their_keys_turns(clock):
     assert order(probe) == "a0 b0 c0 a1 b1 c1 a2 b2 a3"
 
 
+async def test_a_map_reads_ahead_so_that_its_keys_can_take_turns(clock):
+    probe, items = Probe(), jobs("a", 4) + " b0 b1"
+    await for_each(probe, items.split(), limiter=Limiter(1, fair=True), key=key_of)
+    assert order(probe) == "a0 a1 b0 a2 b1 a3"
+
+
 async def test_a_key_that_comes_late_or_comes_back_has_saved_nothing_and_owes_nothing(clock):
     limit, probe = Limiter(1, fair=True), Probe()
     async with Queue(9, limiter=limit) as queue:

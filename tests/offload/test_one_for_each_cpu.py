@@ -6,21 +6,21 @@ import pytest
 from helpers import Probe
 
 from runpool import Limiter, Queue, for_each, in_process
-from runpool._run.job import is_cpu_bound, mark_cpu_bound, usable_cpus
+from runpool._run.job import enough_for, mark_enough, usable_cpus
 
 CPUS = usable_cpus()
 
 
 def cpu_bound():
     """Stands for an `in_process` function, so that the clock may jump."""
-    mark_cpu_bound(probe := Probe())
+    mark_enough(probe := Probe(), usable_cpus)
     return probe
 
 
 def test_which_functions_count():
     job = in_process(math.factorial)
-    assert all(map(is_cpu_bound, [job, partial(job), Limiter()(job)]))
-    assert not is_cpu_bound(Probe())
+    assert set(map(enough_for, [job, partial(job), Limiter()(job)])) == {usable_cpus}
+    assert enough_for(Probe()) is None
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it sets the CPU affinity")

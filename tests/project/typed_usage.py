@@ -189,6 +189,25 @@ def threads(executor: Executor) -> None:
     shared.run(blocking_size, "a", timeout=3)  # type: ignore[call-arg]
 
 
+async def batches() -> None:
+    async def sizes(texts: list[str]) -> list[int]:
+        return []
+
+    async def some_fail(texts: list[str]) -> list[int | Exception]:
+        return []
+
+    async def insert(rows: list[str]) -> None: ...
+
+    one = runpool.batched(sizes, 100, cost=lambda text: {"bytes": len(text)}, max_cost={"bytes": 9})
+    assert_type(await one("a"), int)
+    assert_type(await runpool.map_concurrent(one, urls), list[int])
+    assert_type(runpool.sync.map_concurrent(one, urls), list[int])
+    assert_type(await runpool.batched(some_fail, 9, wait=1, limiter=limit, split=True)("a"), int)
+    assert_type(await runpool.batched(insert, 9, split=(KeyError, OSError))("a"), None)
+
+    await one(1)  # type: ignore[arg-type]
+
+
 async def redis() -> None:
     async with RedisLimiter.connect("redis://", name="api", on_outage=limit) as shared:
         assert_type(await shared(size)("a"), int)

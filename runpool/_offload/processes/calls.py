@@ -18,7 +18,7 @@ from ..._base.errors import RunpoolError
 from ..._base.loops import current_loop, protected
 from ..._base.raising import note, reraise
 from ..._run.callers import Call
-from ..._run.job import JobRecord, mark_cpu_bound, running
+from ..._run.job import JobRecord, mark_enough, running, usable_cpus
 from . import functions, messages
 from .messages import ALTERED, Kind, Pieces
 from .pool import pool
@@ -53,7 +53,7 @@ def in_process(fn: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
         return await _call(fn, args, kwargs)  # type: ignore[no-any-return]
 
     functions.mark_wrapper(remote, fn)
-    mark_cpu_bound(remote)
+    mark_enough(remote, usable_cpus)
     return remote
 
 
