@@ -13,6 +13,8 @@ from harness import ROOT
 SECTIONS = [
     "core",
     "options",
+    "batches",
+    "fair",
     "workers",
     "features",
     "rates",
@@ -36,7 +38,8 @@ SECTIONS = [
 ]
 PACKAGES = (
     "anyio trio coredis httpx streamable aiometer aiostream aioitertools asyncio-pool aiolimiter "
-    "aiojobs stamina diskcache joblib pyrate-limiter redis-rate-limiters"
+    "aiojobs stamina diskcache joblib pyrate-limiter redis-rate-limiters "
+    "aiodataloader batched async-batcher"
 )
 
 

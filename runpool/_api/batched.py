@@ -43,7 +43,7 @@ def batched(
 ) -> OfOneItem[T, None]: ...
 @overload
 def batched(
-    fn: Callable[[list[T]], Awaitable[Iterable[R | BaseException]]],
+    fn: Callable[[list[T]], Awaitable[Iterable[R | Exception]]],
     size: int,
     **options: Unpack[_Options[T]],
 ) -> OfOneItem[T, R]: ...

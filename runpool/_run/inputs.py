@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from contextvars import copy_context
 from itertools import count, repeat
@@ -51,7 +52,11 @@ class AsyncReader:
     """The one task that reads an async input, and closes it if it is a generator.
 
     An input may hold a transaction or wait for a limiter, so it is stepped, cancelled and checked
-    for deadlock just as a job is.
+    for deadlock just as a job is. For the same reason no other task may read it: a generator's
+    timeouts and cancel scopes belong to the task that entered them.
+
+    A worker whose job has returned can `ask` for the next item, and wait a turn of the loop for it.
+    That lets it load the item into the same record, as it does with a plain input.
     """
 
     def __init__(
@@ -63,6 +68,9 @@ class AsyncReader:
         on_end: Callable[[BaseException], None],
     ) -> None:
         self.task: Task = None
+        self.asked = 0  # workers that are in `ask`
+        self.fetched: deque[tuple[int, Any]] = deque()  # items that were read for those
+        self.is_parked = False  # whether it could read at once, and is not waiting for the input
         self._waker = pool.loop.waker()
         self._pool, self._items = pool, items
         self._wants_more, self._on_item, self._on_end = wants_more, on_item, on_end
@@ -70,6 +78,29 @@ class AsyncReader:
 
     def wake(self) -> None:
         self._waker.wake()
+
+    async def ask(self) -> None:
+        """Wait just long enough for an item that is ready to be put in `fetched`.
+
+        It raises no cancellation, or the worker would lose the result that it holds. The worker
+        will see that it is cancelled.
+        """
+        loop = self._pool.loop
+        self.asked += 1
+        self._waker.wake()
+        try:
+            await loop.checkpoint()
+            if self.is_parked and not self.fetched:  # trio runs a turn's tasks in any order
+                await loop.checkpoint()
+        except loop.cancelled:
+            pass
+        finally:
+            self.asked -= 1
+
+    def hand_in(self, *, but_for: int) -> None:
+        """Submit the fetched items in the ordinary way, but for that many."""
+        while len(self.fetched) > but_for:
+            self._on_item(*self.fetched.popleft())
 
     @protected
     async def _run(self) -> None:
@@ -83,22 +114,30 @@ class AsyncReader:
 
     async def _read(self, outer_job: Any) -> None:
         running.set(outer_job)  # to `current_job()`, the input is no job
-        pool = self._pool
+        pool, fetched = self._pool, self.fetched
         # Entered first and shielded last, since a generator may have scopes of its own open.
         with anyio.CancelScope() as scope:
             source: Any = self._items
             try:
                 source = aiter(source)
                 for index in count():
-                    while pool.open and not self._wants_more():
+                    while pool.open and not (
+                        self.asked > len(fetched) if self.asked else self._wants_more()
+                    ):
+                        self.is_parked = True
                         await self._waker.wait()
+                        self.is_parked = False
                     if not pool.open:
                         break
-                    self._on_item(index, await anext(source))
-                    pool.review_waiters()
-                    if (index + 1) % MOST_IN_ONE_GO == 0:
-                        await pool.loop.checkpoint()
+                    fetched.append((index, await anext(source)))
+                    if not self.asked:
+                        self.hand_in(but_for=0)
+                        pool.review_waiters()
+                        if (index + 1) % MOST_IN_ONE_GO == 0:
+                            await pool.loop.checkpoint()
             except BaseException as error:
+                self.is_parked = False
+                self.hand_in(but_for=0)
                 if pool.open or not isinstance(error, pool.loop.cancelled):
                     self._on_end(error)
             scope.shield = True

@@ -35,6 +35,8 @@ _RETURNED = object()  # what `_call_each` yields in place of a request when a jo
 
 # Is given a job that has returned, and whether it ever waited. Gives the next to run, if any.
 NextJob = Callable[[Any, bool], JobRecord | None]
+# Is given the same job first. May give something to await, after which there is a next item.
+Fetch = Callable[[Any], Awaitable[None] | None]
 
 
 class Steps:
@@ -53,10 +55,11 @@ class Steps:
         guard: Guard | None,
         next_job: NextJob | None = None,
         context: Context | None = None,
+        fetch: Fetch | None = None,
     ) -> None:
         self._calls = calls = _call_each(job)
         context = job.context.copy() if context is None else context
-        steps = _step(calls, job, context, guard, next_job)
+        steps = _step(calls, job, context, guard, next_job, fetch)
         self.__next__, self.send = partial(steps.send, None), steps.send
         self.throw, self.close = steps.throw, steps.close
 
@@ -73,6 +76,7 @@ def _step(
     context: Context,
     guard: Guard | None,
     next_job: NextJob | None,
+    fetch: Fetch | None,
 ) -> Generator[Any, Any, None]:
     send = calls.send
     # To serve a call from one of the job's threads, trio lends the task that thread's context for
@@ -116,6 +120,8 @@ def _step(
             # task, which would pass for state that the job has left behind.
             reply = None
             yield from cancel_shielded_checkpoint().__await__()
+        if fetch is not None and waited and (fetching := fetch(job)) is not None:
+            yield from fetching.__await__()
         if (job := next_job(job, waited)) is None:
             break
         context = job.context.copy()

@@ -15,7 +15,7 @@ from .._values.retry import Retry
 from .attempt import finish_raised
 from .job import JobRecord
 from .reuse import footprint, needs_a_task_each
-from .stepping import Steps
+from .stepping import Fetch, Steps
 
 if TYPE_CHECKING:
     from .pool import JobSource, Pool
@@ -33,6 +33,7 @@ class Workers:
         self.retry: Retry | None = None  # likewise
         # May load the next item into a job that has just returned, and then says True.
         self.reload: Callable[[Any], bool] | None = None
+        self.fetch: Fetch | None = None  # see `Steps`
         self.ready: deque[JobRecord] = deque()  # granted; any that no longer is, is skipped
         self.free = 0  # workers that will call `feed` and look at `ready` before they next park
         self.past_deadline = False  # whether a deadline has passed that the loop has yet to act on
@@ -118,7 +119,8 @@ class _Worker:
                     # With a task factory, the task's own context has the factory's part too.
                     context = copy_context() if self._clean_in_job is None else None
                     try:
-                        await Steps(self._begin(), guard, self._next_job, context)
+                        fetch = self._workers.fetch if context is None else None
+                        await Steps(self._begin(), guard, self._next_job, context, fetch)
                     except BaseException as error:
                         self._fail(error)
                     self._job = None

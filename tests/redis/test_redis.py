@@ -22,7 +22,17 @@ from loops import run
 from redis_helpers import Worker, connect, counts, is_free, proxy_to, until
 from sweep import WAYS, cancel_after
 
-from runpool import Bucket, Limiter, Queue, Rate, RetryAfter, RunpoolError, for_each, map_concurrent
+from runpool import (
+    Bucket,
+    Limiter,
+    Queue,
+    Rate,
+    RetryAfter,
+    RunpoolError,
+    batched,
+    for_each,
+    map_concurrent,
+)
 from runpool.redis import LeaseLost, RedisLimiter, StoreUnavailable
 
 
@@ -50,6 +60,23 @@ async def test_priority_then_arrival_is_global(two_backends, redis):
                 await counts(limit, 1, len(workers))
         starts = [worker.timeline()[0] for worker in workers]
     assert sorted(range(5), key=starts.__getitem__) == [2, 0, 1, 4, 3]
+
+
+async def test_batches_are_charged_in_full_and_fill_while_they_ask(two_backends, redis):
+    async def call(items):
+        sizes.append(len(items))
+
+    sizes, budget = [], Bucket(30, unit="tokens")
+    async with connect(redis, concurrency=1, rate=budget) as limit:
+        one = batched(call, 10, wait=0, limiter=limit, cost={"tokens": 2})
+        async with anyio.create_task_group() as tasks, limit.slot(cost={"tokens": 0}):
+            for _ in range(15):
+                tasks.start_soon(one, None)
+                await anyio.sleep(0.005)
+        assert (sum(sizes), len(sizes)) == (15, 3)
+        with pytest.raises(anyio.WouldBlock):
+            async with limit.slot(cost={"tokens": 1}, wait=False):
+                pass
 
 
 async def test_nothing_is_sent_while_idle_or_waiting(real_clock, redis):
