@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 from .._base.loops import Clock, Loop
 from .alarm import Timers
@@ -13,6 +14,19 @@ from .limits import Limits
 from .listener import Listener
 from .order import FairOrder, Order
 from .records import Loan, Ticket, Total
+
+
+class Visits(Protocol):
+    """What lets threads take steps in a blocking limiter's scheduler. See `sync/_visits.py`."""
+
+    is_on: bool
+
+    @property
+    def lock(self) -> AbstractContextManager[object]: ...
+
+    def post(self, step: Callable[[], object]) -> None: ...
+
+    def call(self, step: Callable[[], object]) -> None: ...
 
 
 class Books:
@@ -27,6 +41,7 @@ class Books:
         self.blocked: Ticket | None = None  # the first in line, if some slots are free but too few
         self.heaviest = 1  # the largest weight since the limiter was last idle
         self.claims = 0  # see `Scheduler.claim`
+        self.visits: Visits | None = None
         self.clock = Clock()
         self.loop: Loop = self.clock.loop
         self.timers = Timers()

@@ -89,11 +89,12 @@ class Scheduler(Moves):
 
     def claim(self) -> None:
         """Move to the running loop if need be, and keep other threads' away until `unclaim`."""
-        if (self.total.active or self.claims) and self.loop.is_current():
+        visits = self.visits
+        if (self.claims or (self.total.active and visits is None)) and self.loop.is_current():
             self.claims += 1  # while we are using it, no other thread can be moving it
         else:
-            with _changing_loops:
-                if not self.loop.is_current():
+            with _changing_loops if visits is None else visits.lock:
+                if not ((visits is not None and visits.is_on) or self.loop.is_current()):
                     self._move_to(current_loop())
                 self.claims += 1
 
@@ -114,6 +115,17 @@ class Scheduler(Moves):
         """Move to the running loop, for a change that is made at once."""
         self.claim()
         self.unclaim()
+
+    def post(self, step: Callable[[], object]) -> None:
+        """Take a step now if the calling thread may, and else have the loop take it soon."""
+        if self.visits is not None:
+            self.visits.post(step)
+        else:
+            step() if self.loop.is_current() else self.loop.post(step)
+
+    def call(self, step: Callable[[], object]) -> None:
+        """The same, but wait for it."""
+        (self.visits or self.loop).call(step)
 
     def attach(self, submitter: Submitter) -> None:
         self.submitters[submitter] = None
@@ -507,6 +519,8 @@ class Scheduler(Moves):
         self.order.too_heavy = None
 
     def _deliver(self) -> None:
+        if self.visits is not None and self.visits.is_on:
+            return  # the loop will be asked to
         notices, reporter = self.notices, self.reporter
         self._delivering = True
         try:

@@ -110,8 +110,7 @@ class Call(JobRecord):
 
 
 def _is_making(job: JobRecord, index: int | None) -> bool:
-    """A task may outlive its job, whose record may stand for another item by then."""
-    return job.state == RUNNING and job.index == index and job.exchange is None
+    return job.stands_for(index) and job.exchange is None
 
 
 class Callers:
@@ -207,7 +206,7 @@ class Callers:
             if self._decides_late:
                 self._note(job)
         except BaseException:  # a subscriber's exit request
-            self._withdraw_if_waiting(job)
+            self.withdraw_if_waiting(job)
             raise
         finally:
             scheduler.unclaim()
@@ -243,7 +242,7 @@ class Callers:
                 await self.wait_for_grant(job, task)
             await loop.checkpoint_if_cancelled()
         except BaseException:
-            self._withdraw_if_waiting(job)
+            self.withdraw_if_waiting(job)
             job.bring_job_back()  # a cancellation cannot wait for that
             raise
         finally:
@@ -256,24 +255,41 @@ class Callers:
         if holder is None:
             holder = task
             loop.held.setdefault(task, []).append(job)
-        job.holder = holder
         # Code that does not use an `async with` statement may be passing the slot to another task,
         # so it is taken to be a slot that will come free.
         by_hand = entered_by is not None and (
             "__aenter__" in entered_by.co_names or entered_by.co_name == "enter_async_context"
         )
-        try:
-            scheduler.begin(job, None if by_hand else holder)
-        except BaseException as error:  # a subscriber's exit request
-            self.end(job, error, None, stopping=True)
-            raise
-        job.may_wait = True  # for any further attempt
+        self._start(job, holder, None if by_hand else holder)
         if entered_by is None:
             return
         if job.charge is not None and job.charge.start is None:
             scheduler.record_start(job)
         if scheduler.limits.revocable:
             job.guard = await new_guard(loop).__aenter__()
+
+    def begin_at_once(self, job: Call, holder: object) -> None:
+        """Do what `begin` would, if that takes no waiting. Else the job stays in line."""
+        if job.state in PENDING and not job.may_wait:
+            self._refuse(job)
+        if job.state not in PENDING and job.belongs_to is not None:
+            job.belongs_to.left_line(job)
+        if job.state == GRANTED:
+            self._start(job, holder, holder)
+
+    def _start(self, job: Call, holder: object, task: Task) -> None:
+        job.holder = holder
+        try:
+            self.scheduler.begin(job, task)
+        except BaseException as error:  # a subscriber's exit request
+            self.end(job, error, None, stopping=True)
+            raise
+        job.may_wait = True  # for any further attempt
+
+    def _refuse(self, job: Call) -> None:
+        """Turn away a job that would have to wait, unless it may after all."""
+        refusal = job.refusal()
+        self.scheduler.withdraw({} if refusal is None else {job: refusal})
 
     async def wait_for_grant(self, job: Call, task: Task) -> None:
         """Return once the job is GRANTED or over. If this raises, it keeps its place in line."""
@@ -287,8 +303,7 @@ class Callers:
                 if job.state not in PENDING:
                     await loop.checkpoint()
                 elif not job.may_wait and job.state != ASKING:
-                    refusal = job.refusal()
-                    scheduler.withdraw({} if refusal is None else {job: refusal})
+                    self._refuse(job)
                 elif (
                     self.max_wait < math.inf
                     and (job.may_wait or self.max_wait)  # 0 leaves time for the limits to answer
@@ -306,7 +321,7 @@ class Callers:
             if loop.waits:
                 loop.waits.pop(task, None)
 
-    def _withdraw_if_waiting(self, job: Call) -> None:
+    def withdraw_if_waiting(self, job: Call) -> None:
         if job.state in NOT_BEGUN:
             self.scheduler.withdraw({job: None})
 
@@ -331,7 +346,7 @@ class Callers:
             try:
                 finish_raised(job, error, retry, stopping=stopping)
             except BaseException:  # a subscriber's exit request: nobody will begin another attempt
-                self._withdraw_if_waiting(job)
+                self.withdraw_if_waiting(job)
                 raise
         if job.belongs_to is not None:
             job.belongs_to.review()

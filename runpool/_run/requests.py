@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from .._admission.limits import Correction
-from .._admission.records import ENDED, GRANTED, PENDING, RUNNING
+from .._admission.records import ENDED, GRANTED, PENDING
 from .._base.errors import Rejected
 from .._pushback.failures import Failures
 
@@ -67,8 +67,7 @@ class Requests:
             self._timeout_paused.enter_context(job.guard.timeout_paused())
 
     def is_current(self) -> bool:
-        """A task may outlive its job, whose record may stand for another item by then."""
-        return bool(self.job.state == RUNNING and self.job.index == self.index)
+        return self.job.stands_for(self.index)  # type: ignore[no-any-return]
 
     def correct_cost(self, amounts: Mapping[str, float]) -> bool:
         """Correct the latest request. Return False if the job's own limiter should hear of it."""
@@ -81,5 +80,5 @@ class Requests:
                 scheduler.limits.check_units(amounts)
             except ValueError:
                 return False
-        scheduler.loop.call(lambda: scheduler.correct_cost(request, amounts, correct))
+        scheduler.call(lambda: scheduler.correct_cost(request, amounts, correct))
         return scheduler is self.job.scheduler or not self.job.scheduler.limits.counts_units

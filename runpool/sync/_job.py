@@ -1,7 +1,8 @@
 """A job that runs in its caller's own thread.
 
-For each attempt, an errand on the limiter's loop waits for the grant as any caller does. The
-`ThreadJob` then holds the slot, until its thread says how the attempt ended.
+If the thread may visit the limiter, it asks for its slot itself. Otherwise, or if the job must
+wait, an errand on the limiter's loop does so as any caller would. The `ThreadJob` then holds the
+slot, until its thread says how the attempt ended.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
@@ -19,58 +20,74 @@ from typing import Any
 import anyio.from_thread
 import outcome
 
-from .._admission.records import ENDED, RUNNING
+from .._admission.records import ENDED, PENDING, RUNNING
 from .._base.errors import WrongResult
 from .._base.raising import reraise
 from .._run.callers import Call, Callers
 from .._run.job import Exchange, JobRecord, running
 from .._values.options import JobOptions
-from ._loop import Errand, LoopThread
+from ._loop import Errand
+from ._visits import Visits
 from ._waits import awaited_by, here
 
 
 class ThreadJob:
-    record: Call | None = None  # once it has been submitted
-    _errand: Errand[BaseException | None] | None = None  # while the thread waits for one
-    _exchange: Exchange | None = None  # if it is a transport's request
-    _threads_jobs: list[JobRecord] | None = None  # if it is one of those
+    __slots__ = (
+        "_errand", "_exchange", "_may_wait", "_options", "_threads_jobs", "_visits", "callers",
+        "record",
+    )  # fmt: skip
 
-    def __init__(
-        self, loop: LoopThread, callers: Callers, options: JobOptions, may_wait: bool = True
-    ) -> None:
-        self._loop, self.callers, self._options, self._may_wait = loop, callers, options, may_wait
+    def __init__(self, callers: Callers, options: JobOptions, may_wait: bool) -> None:
+        self.callers, self._options, self._may_wait = callers, options, may_wait
+        self._visits: Visits = callers.scheduler.visits  # type: ignore[assignment]
+        self.record: Any = None  # a `Call`, once it has been submitted
+        self._errand: Errand[BaseException | None] | None = None  # while the thread waits for one
+        self._exchange: Exchange | None = None  # if it is a transport's request
+        self._threads_jobs: list[JobRecord] | None = None  # if it is one of those
 
-    # On the loop
+    # Steps, which are taken on a visit or by the loop
 
-    async def _first_attempt(self, outer: Sequence[JobRecord]) -> None:
-        self.record = self.callers.submit(self._options, self._may_wait, exchange=self._exchange)
-        await self._begin(self.record, outer)
+    def _ask(self) -> None:
+        callers = self.callers
+        self.record = callers.submit(self._options, self._may_wait, exchange=self._exchange)
 
-    async def _next_attempt(self, outer: Sequence[JobRecord], *ending: Any) -> BaseException | None:
-        """End an attempt and begin another, or else return the job's last error."""
-        self._ended(*ending)
-        assert self.record is not None
-        if self.record.state in ENDED:
-            return self.record.take_error()
-        await self._begin(self.record, outer)
-        return None
+    def _ask_and_begin(self) -> None:
+        if not self.callers.scheduler.limits.key_rules.vary:  # else asking calls a user's function
+            self._ask()
+            self.callers.begin_at_once(self.record, self)
+            self._started()
 
-    async def _begin(self, job: Call, outer: Sequence[JobRecord]) -> None:
-        with awaited_by(outer) if outer else nullcontext():
-            await self.callers.begin(job, holder=self, yields=False)
-
-    def _started(self, job: Call) -> None:
-        if job.state == RUNNING and job.charge is not None and job.charge.start is None:
+    def _started(self) -> None:
+        job = self.record
+        if job.charge is not None and job.charge.start is None and job.state == RUNNING:
             job.scheduler.record_start(job)
 
-    def _ended(self, error: BaseException | None, may_retry: bool = False) -> None:
+    def _ended(self, error: BaseException | None = None, may_retry: bool = False) -> None:
+        if (job := self.record) is not None and job.holder is self:
+            retry = self._options.retry if may_retry else None
+            self.callers.end(job, error, retry, stopping=not isinstance(error, Exception))
+
+    def _gave_up(self) -> None:
+        self._ended(asyncio.CancelledError())
+        if self.record is not None:
+            self.callers.withdraw_if_waiting(self.record)
+
+    # An errand
+
+    async def _next_attempt(self, outer: Sequence[JobRecord], *ending: Any) -> BaseException | None:
+        """End the attempt that runs, if any, and begin the next. Else give the job's last error."""
+        self.callers.scheduler.claim()
         try:
-            if (job := self.record) is not None and job.holder is self:
-                retry = self._options.retry if may_retry else None
-                stopping = not isinstance(error, Exception)
-                self.callers.end(job, error, retry, stopping=stopping)
+            self._ended(*ending)
+            if self.record is None:
+                self._ask()
+            if self.record.state in ENDED:
+                return self.record.take_error()  # type: ignore[no-any-return]
+            with awaited_by(outer) if outer else nullcontext():
+                await self.callers.begin(self.record, holder=self, yields=False)
+            return None
         finally:
-            self._loop.finishing.discard(self)
+            self.callers.scheduler.unclaim()
 
     # In the thread
 
@@ -79,15 +96,19 @@ class ThreadJob:
 
         `own` says that it is this thread which will end the job.
         """
-        self._wait_for(partial(self._first_attempt, tuple(here.jobs)))
-        assert self.record is not None
+        self._visits.take(self._ask_and_begin)
+        if self.record is None or self.record.state in PENDING:
+            reraise(self._wait_for_attempt())
+        elif self.record.state != RUNNING:
+            reraise(self.record.take_error())
         if own:
-            self._threads_jobs = here.jobs
-            here.jobs.append(self.record)
-        return self.record
+            self._threads_jobs = jobs = here.jobs
+            jobs.append(self.record)
+        return self.record  # type: ignore[no-any-return]
 
-    def _wait_for(self, work: Callable[[], Awaitable[Any]]) -> BaseException | None:
-        self._errand = errand = Errand(self._loop, work)
+    def _wait_for_attempt(self, *ending: Any) -> BaseException | None:
+        work = partial(self._next_attempt, tuple(here.jobs), *ending)
+        self._errand = errand = Errand(self._visits.loop, work)
         errand.start()
         # A worker thread learns that it has been cancelled only by asking. One that is cleaning
         # up after that must be left to finish.
@@ -99,44 +120,46 @@ class ThreadJob:
                 with suppress(anyio.NoEventLoopError):
                     anyio.from_thread.check_cancelled()
         self._errand = None
-        if (job := self.record) is not None and job.charge is not None:
-            self._loop.post(self._started, job)  # a rate counts from now, however late we woke
-        return errand.result()  # type: ignore[no-any-return]
+        if self.record is not None and self.record.charge is not None:
+            self._visits.post(self._started)  # a rate counts from now, however late we woke
+        return errand.result()
 
     def end(self, error: BaseException | None) -> None:
         """End a block. Subscribers have been told by the time that this returns."""
-        is_watched = error is not None or self.callers.scheduler.reporter.listening
-        if is_watched and self._loop.can_answer:
-            self._errand = errand = Errand(self._loop, partial(self._next_attempt, (), error))
-            errand.start()
-            errand.wait()
-            self._errand = None
-            errand.result()
-        else:
-            self.let_go(error)
+        visits = self._visits
+        if error is not None or not visits.take(self._ended):
+            is_watched = error is not None or self.callers.scheduler.reporter.listening
+            if is_watched and visits.loop.can_answer:
+                self._errand = errand = Errand(visits.loop, partial(self._next_attempt, (), error))
+                errand.start()
+                errand.wait()
+                self._errand = None
+                errand.result()
+            else:
+                self.let_go(error)
         self._leave()
 
     def fail(self, error: BaseException, may_retry: bool) -> BaseException | None:
         """End an attempt, and wait for the next. If there is none, return the job's last error."""
-        if not self._loop.can_answer:
+        if not self._visits.loop.can_answer:
             self.let_go(error)
             return error
-        return self._wait_for(partial(self._next_attempt, tuple(here.jobs), error, may_retry))
+        return self._wait_for_attempt(error, may_retry)
 
     def let_go(self, error: BaseException | None = None) -> None:
-        """End the job if it is not over, without waiting."""
+        """End the job if it is not over, without waiting. A finalizer may call this."""
         if self.record is not None and self.record.holder is self:
-            self._loop.finishing.add(self)
-            self._loop.post(self._ended, error)
+            self._visits.leave_to_loop(partial(self._ended, error))
 
     def give_up(self) -> None:
         """Give back whatever is held or asked for, at any stage."""
-        errand, loop = self._errand, self._loop
+        errand = self._errand
         is_busy = errand is not None and not errand.done
         if errand is not None and is_busy:
             errand.cancel()  # no attempt can begin after this
-        if is_busy or (self.record is not None and self.record.holder is self):
-            loop.post(self._ended, asyncio.CancelledError())
+        if is_busy or (self.record is not None and self.record.state not in ENDED):
+            loop = self._visits.loop
+            loop.post(self._visits.claimed, self._gave_up)
             self._leave()  # in case Ctrl-C comes again
             if errand is not None:
                 errand.wait()

@@ -7,8 +7,19 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from operator import eq
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, TypeVarTuple, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    TypeVarTuple,
+    cast,
+    overload,
+)
 
 from .._api import limiter as api
 from .._base import checks
@@ -31,6 +42,7 @@ from .._values.rates import Rates
 from .._values.retry import Retry
 from ._job import ThreadJob, worked_out
 from ._loop import Process, this_process
+from ._visits import Visits
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,7 +58,8 @@ class BaseLimiter(Generic[Inner]):
     """The ways for a thread to run a job through a `Limiter` or a `RedisLimiter`."""
 
     def __init__(self, inner: Inner) -> None:
-        self._inners: dict[Process, Inner] = {this_process(): inner}  # ours, and our ancestors'
+        self._inners: dict[Process, Inner] = {}  # ours, and our ancestors'
+        self._adopt(inner)
         self._subscribers: dict[object, tuple[Callable[[Event], object], Callable[[], None]]] = {}
         self._blocks = _BareBlocks()
 
@@ -62,24 +75,29 @@ class BaseLimiter(Generic[Inner]):
                 if process not in self._inners:
                     inner = self._remake(next(reversed(self._inners.values())))
                     process.loop.call(functools.partial(self._subscribe_again, inner))
-                    self._inners[process] = inner
+                    self._adopt(inner)
         return self._inners[process]
+
+    def _adopt(self, inner: Inner) -> None:
+        inner._scheduler.visits = Visits(inner._scheduler)
+        self._inners[this_process()] = inner
+
+    @property
+    def _visits(self) -> Visits:
+        return cast(Visits, self._inner._scheduler.visits)
 
     @property
     def _caught_up(self) -> Inner:
         """The inner limiter, once it counts every block that has been left."""
-        inner = self._inner
-        if not inner._scheduler.reporter.listening:  # else each was waited for: see `ThreadJob.end`
-            this_process().catch_up()
-        return inner
+        self._visits.catch_up()
+        return self._inner
 
     def _on_loop(self, method: Callable[..., R], *args: object) -> R:
-        return this_process().loop.call(functools.partial(method, *args))
+        return self._visits.on_loop(functools.partial(method, *args))
 
     def _new_job(self, options: JobOptions, wait: bool = True) -> ThreadJob:
-        process = this_process()
-        inner = self._inners.get(process) or self._inner
-        return ThreadJob(process.loop, inner._callers, options, wait)
+        inner = self._inners.get(this_process()) or self._inner
+        return ThreadJob(inner._callers, options, wait)
 
     @overload
     def __call__(
@@ -262,9 +280,13 @@ class _BareBlocks:
 
     def take(self, frame: FrameType) -> ThreadJob:
         """The latest that `frame` entered; else this thread; else anyone."""
-        here, thread = id(frame), threading.get_ident()
-        while blocks := list(self.entered.copy().items())[::-1]:
-            job = max(blocks, key=lambda each: (each[1][0] == here, each[1][1] == thread))[0]
+        here = id(frame), threading.get_ident()
+        while blocks := self.entered.copy():
+            for job in reversed(blocks):
+                if blocks[job] == here:
+                    break
+            else:
+                job = max(reversed(blocks), key=lambda each: [*map(eq, blocks[each], here)])
             try:
                 del self.entered[job]  # no call: Ctrl-C cannot land between this and `return`
             except KeyError:  # another thread was quicker
@@ -406,4 +428,7 @@ class Limiter(BaseLimiter[api.Limiter]):
 
     def statistics(self) -> Statistics:
         """A frozen snapshot of its counts and state."""
-        return self._caught_up.statistics()
+        inner = self._caught_up
+        if inner._scheduler.loop.is_current():  # where it brings the rates up to date
+            return self._on_loop(inner.statistics)
+        return inner.statistics()

@@ -1,7 +1,7 @@
 """An event loop in a thread of its own, and how other threads have it do things.
 
-The engine is not locked. It is safe because only its loop's thread touches it, and every other
-thread posts its requests there, which are carried out in the order posted.
+The engine belongs to its loop's thread. Other threads post their requests there, which are carried
+out in the order posted. `_visits.py` has the one exception.
 
 Ctrl-C can interrupt a waiting thread between any two lines. So news never travels in a message that
 could be taken and then dropped. The loop sets a field and rings a bell, and the thread that hears
@@ -63,7 +63,6 @@ class LoopThread:
         self._context = Context()  # for what is posted without one
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = False
-        self.finishing: set[object] = set()  # jobs whose end has been posted, and not waited for
 
     def start(self) -> None:
         with ctrl_c_held_back():  # `threading`'s own locks do not survive one
@@ -91,9 +90,15 @@ class LoopThread:
         return threading.current_thread() is self._thread
 
     @property
+    def waits_for_caller(self) -> bool:
+        """Whether it cannot go on until the calling thread does."""
+        return self.is_current or threading.get_ident() in self._process.visitors
+
+    @property
     def can_answer(self) -> bool:
         """Whether it is of any use for the calling thread to wait for it."""
-        return self._process is this_process() and not self.is_current and not sys.is_finalizing()
+        is_gone = self._process is not this_process() or sys.is_finalizing()
+        return not (is_gone or self.waits_for_caller)
 
     def post(self, fn: Callable[..., object], *args: Any, context: Context | None = None) -> None:
         """Have the loop call `fn`, which must not raise. After a fork, its thread is gone."""
@@ -155,7 +160,7 @@ class Errand(Generic[R]):
     def __init__(
         self, loop: LoopThread, work: Callable[[], Awaitable[R]], bell: Bell | None = None
     ) -> None:
-        if loop.is_current:
+        if loop.waits_for_caller:
             raise RuntimeError(
                 "this call would block the event loop that it waits for. In an async job, pass it "
                 "to anyio.to_thread.run_sync; in a subscriber, hand the work to another thread"
@@ -252,6 +257,8 @@ class Process:
 
     def __init__(self, parent: Process | None) -> None:
         self.lock = threading.RLock()
+        self.never_visit = {threading.main_thread().ident}  # and the loop's thread
+        self.visitors: set[int] = set()  # the threads that are taking a step: see `_visits.py`
         self._loop: LoopThread | None = None
         # Were the parent's loop collected here, it would close sockets that the parent still uses.
         self._parent = parent
@@ -263,13 +270,9 @@ class Process:
             with self.lock, ctrl_c_held_back():
                 if self._loop is None:
                     (loop := LoopThread("runpool limiters")).start()
+                    self.never_visit.add(loop.call(threading.get_ident))
                     self._loop = loop
         return self._loop
-
-    def catch_up(self) -> None:
-        """Wait for the jobs that are `finishing`. Only a plain read needs this."""
-        if (loop := self._loop) is not None and loop.finishing:
-            loop.catch_up()
 
 
 _process = Process(None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -153,11 +153,17 @@ class _Connection(AbstractContextManager[RedisLimiter]):
 
     def join(self, parents: redis.RedisLimiter | None) -> redis.RedisLimiter:
         async def stay() -> None:
-            async with connection as limiter:
-                joined.append(limiter)
-                errand.bell.ring()
-                await leave.wait()
+            with ExitStack() as stack:
+                if standby is not None:  # Redis's tasks may use it at any time
+                    standby.claim()
+                    stack.callback(standby.unclaim)
+                async with connection as limiter:
+                    joined.append(limiter)
+                    errand.bell.ring()
+                    await leave.wait()
 
+        local = self._options["on_outage"]
+        standby = local._inner._scheduler if isinstance(local, Limiter) else None
         if self._left:
             raise RuntimeError("this limiter's 'with' block had ended before the fork")
         joined: list[redis.RedisLimiter] = []
