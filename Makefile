@@ -32,7 +32,7 @@ lint: $(VENV)-lint/ready
 	$(VENV)-lint/bin/pyright --pythonpath $(VENV)-lint/bin/python
 
 # make bench ONLY="core redis"
-bench: $(VENV)-bench/ready redis-server nginx
+bench: $(VENV)-bench/ready redis-server postgres nginx
 	$(VENV)-bench/bin/python benchmarks/run.py $(ONLY)
 
 # The one on PATH, else conda-forge's if micromamba is here. Without one, its tests are skipped.

@@ -1,4 +1,4 @@
-"""The ingestion example: whether its memory grows with its input, and how full its batches are."""
+"""The ingestion example: whether its memory grows with its input."""
 
 import tempfile
 import time
@@ -10,11 +10,8 @@ import psycopg
 from harness import table
 
 # isort: split
-from ingest_servers import QUOTA, stand_ins
+from ingest_servers import stand_ins
 from postgres_servers import PostgresServer
-
-# Rows have the same xmin if one transaction inserted them.
-STORED = "SELECT count(*), count(DISTINCT xmin::text) FROM pages"
 
 
 def peak_memory(program):
@@ -43,19 +40,15 @@ def row(pages):
             assert program.returncode == 0, program.stderr.read()
         seconds = time.monotonic() - began
         with psycopg.connect(postgres.url) as db:
-            stored, transactions = db.execute(STORED).fetchone()
+            (stored,) = db.execute("SELECT count(*) FROM pages").fetchone()
     return [
         f"{pages:,}",
         f"{stored:,}",
         f"{seconds:.0f}",
         *(f"{each / 1e6:.0f}" for each in memory),
-        f"{sum(tokens for _, _, tokens in servers.calls) / seconds / QUOTA:.0%}",
-        f"{servers.embedded.total() / len(servers.calls):.0f}",
-        f"{stored / transactions:.0f}",
     ]
 
 
 def run():
     header = ["pages", "rows stored", "seconds", "peak MB, program", "peak MB, workers"]
-    header += ["quota used", "texts in a call", "rows in an insert"]
     return table(header, [row(5_000), row(50_000)])

@@ -14,6 +14,7 @@ SECTIONS = [
     "core",
     "options",
     "batches",
+    "ingest",
     "fair",
     "workers",
     "features",

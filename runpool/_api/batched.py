@@ -107,10 +107,11 @@ def batched(
         Exception if split is True else None if split is False else check_on(split, "split"),
     )
 
-    @functools.wraps(fn, updated=())
-    async def of_one_item(item: T) -> Any:
+    async def of_one_item(item: Any) -> Any:
         return await batcher.call(item)
 
+    vars(of_one_item)["__signature__"] = inspect.signature(of_one_item)
+    functools.update_wrapper(of_one_item, fn, ("__module__", "__name__", "__doc__"), ())
     mark_wrapped(of_one_item, fn, scheduler, is_bare=False)
     mark_enough(of_one_item, batcher.enough)
     return of_one_item

@@ -51,8 +51,10 @@ def answers_cancellation(error: BaseException, cancelled: type[BaseException]) -
 
 
 def note(error: BaseException, text: str) -> None:
-    """`add_note`, for frozen exceptions too."""
+    """`add_note`, for frozen exceptions too. Many jobs may share an error, so it is said once."""
     _append_notes(error, [text])
+    if isinstance(notes := vars(error).get("__notes__"), list) and notes[-1] in notes[:-1]:
+        notes.pop()
 
 
 def _append_notes(error: BaseException, texts: list[str]) -> None:

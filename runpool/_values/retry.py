@@ -130,12 +130,14 @@ def is_overload(on: On | None, error: Exception, reading: Reading) -> bool:
 
 
 def is_to_split(split: On, error: Exception) -> bool:
-    """Whether `split` takes `error` for some item's fault. No item causes a wait or an outage."""
+    """Whether `split` takes `error` for some item's fault. No item causes a timeout, an outage or a 401."""
     inside = leaves(error)
     if _is_ours(error) or any(isinstance(e, TimeoutError | RetryAfter | Rejected) for e in inside):
         return False
-    is_servers = any(is_overload(None, error, read_error(each)) for each in inside)
-    return not is_servers and _matches(split, error, ())
+    for reading in map(read_error, inside):
+        if is_overload(None, error, reading) or (reading.reply and reading.reply.status == 401):
+            return False
+    return _matches(split, error, ())
 
 
 def delay_after(retry: Retry, attempt: int, error: Exception, wait: float | None) -> float | None:

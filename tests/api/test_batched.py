@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import math
 import threading
 import time
@@ -332,6 +333,7 @@ def status(code):
         (RetryAfter(1), {}),
         (status(503), {}),
         (status(429), {}),
+        (status(401), {}),
         (ConnectionResetError(), {}),
         (Rejected(), {}),
         (ExceptionGroup("", [KeyError(), TimeoutError()]), {}),
@@ -464,8 +466,18 @@ async def test_nothing_is_kept_once_the_callers_have_their_answers(clock):
     assert [each() for each in left] == [None] * 7
 
 
-async def test_it_keeps_the_name_of_fn(clock):
-    assert batched(embed_many, 2).__name__ == "embed_many"
+def test_it_has_the_name_of_fn_and_a_signature_of_its_own():
+    one = batched(embed_many, 2)
+    assert (one.__name__, list(inspect.signature(one).parameters)) == ("embed_many", ["item"])
+
+
+async def test_notes_do_not_pile_up_on_an_error_that_a_batch_shares(clock):
+    with pytest.raises(ValueError) as raised:
+        await map_concurrent(batched(Calls(bad={0}), 50), range(50))
+    assert len(raised.value.__notes__) == 1
+    retry = Retry(2, jitter=False)
+    outcomes = await map_settled(batched(Calls(bad=range(50)), 50), range(50), retry=retry)
+    assert outcomes[0].error.__notes__ == ["runpool: this was attempt 2"]
 
 
 # Bad input
