@@ -52,7 +52,7 @@ class Slots:
 
     def move_to(self, loop: Loop) -> None:
         if not self.adopted:  # a capacity limiter is tied to the first backend that uses it
-            self._tokens = anyio.CapacityLimiter(self.own_cap)
+            self._tokens, self._borrowed, self.spare = anyio.CapacityLimiter(self.own_cap), [], 0
         elif loop is not NO_LOOP:
             self._backend = self._backend or loop.name
             if self._backend != loop.name:
@@ -101,7 +101,7 @@ class Slots:
             self.resize(self.own_cap)
 
     def return_spares(self) -> None:
-        while self.spare:
+        while self.spare > (not self.adopted):  # nobody else can want an own limiter's last one
             self.spare -= 1
             self._tokens.release_on_behalf_of(self._borrowed.pop())
 

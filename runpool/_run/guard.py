@@ -224,17 +224,19 @@ class _AsyncioGuard(Guard):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._enter(_Phase.OVER, screen=self._screen.shield)
-        for timer in (self._timer, self._grace_timer):
-            if timer is not None:
-                timer.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         self.stepped = self.awaited = None
-        if self._sent:
-            self.task.uncancel()
         if not self.used:  # the group has never had a task, so it is only a scope: save it a turn
+            self._phase = _Phase.OVER
             self._screen.__exit__(None, None, None)
             self._outer.cancel_scope.__exit__(None, None, None)
             return
+        self._enter(_Phase.OVER, screen=self._screen.shield)
+        if self._grace_timer is not None:
+            self._grace_timer.cancel()
+        if self._sent:
+            self.task.uncancel()
         self._outer.cancel_scope.shield = True  # so that leaving raises no anyio cancellation
         self._screen.__exit__(None, None, None)
         try:

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, copy_context
-from functools import partial
 from typing import Any, Protocol
 
 import anyio
@@ -249,7 +248,7 @@ class Pool:
         def start() -> None:
             if self._tasks is not None:
                 origin = self.context if context is None else context
-                origin.copy().run(partial(self._tasks.start_soon, fn, name=name))
+                self._tasks.create_task(fn(), name=name, context=origin.copy())
 
         self.loop.from_task(start)
 

@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import asyncio
 import sys
-import weakref
 from collections.abc import Callable
 from gc import get_referents
 from itertools import count
 from typing import Any
+from weakref import getweakrefcount, ref
 
 from .._base.loops import Loop
 
@@ -34,19 +34,41 @@ def footprint(task: Any) -> Callable[[], int]:
     """A function whose answer changes when someone keeps state by `task`, or cancels it."""
     if not _COUNTS_REFERENCES:
         return count().__next__
-    references, weak_references = sys.getrefcount, weakref.getweakrefcount
-    # The count of its name falls if it is renamed. The shift keeps that from hiding a rise.
-    if not asyncio.isfuture(task):  # trio's tasks take no attributes and no callbacks
-        name = task.name
-        return lambda: references(task) + weak_references(task) + (references(name) << 16)
-    # All plain weak references to an object are one object, so its own count must be watched.
-    shared = weakref.ref(task)
-    name, cancelling = task.get_name(), task.cancelling  # type: ignore[attr-defined]
-    return lambda: (
-        references(task)
-        + weak_references(task)
-        + references(shared)
-        + len(get_referents(task))  # grows with an attribute or a done callback
-        + cancelling()
-        + (references(name) << 16)
-    )
+    return (_AsyncioFootprint if asyncio.isfuture(task) else _Footprint)(task).count
+
+
+# Classes, since a closure is ten objects for the collector, and some jobs need a worker each.
+
+
+class _Footprint:
+    """For trio, whose tasks take no attributes and no callbacks."""
+
+    __slots__ = ("_name", "_task")
+
+    def __init__(self, task: Any) -> None:
+        self._task, self._name = task, task.name
+
+    def count(self) -> int:
+        # The count of its name falls if it is renamed. The shift keeps that from hiding a rise.
+        task = self._task
+        return sys.getrefcount(task) + getweakrefcount(task) + (sys.getrefcount(self._name) << 16)
+
+
+class _AsyncioFootprint:
+    __slots__ = ("_name", "_shared", "_task")
+
+    def __init__(self, task: Any) -> None:
+        self._task, self._name = task, task.get_name()
+        # All plain weak references to an object are one object, so its own count must be watched.
+        self._shared = ref(task)
+
+    def count(self) -> int:
+        task, references = self._task, sys.getrefcount
+        return (  # type: ignore[no-any-return]
+            references(task)
+            + getweakrefcount(task)
+            + references(self._shared)
+            + len(get_referents(task))  # grows with an attribute or a done callback
+            + task.cancelling()
+            + (references(self._name) << 16)
+        )

@@ -98,6 +98,11 @@ class Workers:
 class _Worker:
     """One task. It counts as free from its start to its end, except while it has a job."""
 
+    __slots__ = (
+        "_clean", "_clean_in_job", "_footprint", "_guard", "_job", "_loop", "_must_yield",
+        "_own_job", "_pool", "_reload", "_reusable", "_scheduler", "_source", "_workers",
+    )  # fmt: skip
+
     def __init__(self, pool: Pool, source: JobSource, own_job: JobRecord | None) -> None:
         self._pool, self._workers, self._source = pool, pool.workers, source
         self._loop, self._scheduler, self._reload = pool.loop, pool.scheduler, pool.workers.reload

@@ -93,17 +93,23 @@ class Event:
 class _RunningJobDraft:
     __slots__ = RunningJob.__slots__
 
-    def __init__(self: Any, *values: object) -> None:
-        self.index, self.id, self.attempt, self.key, self.priority, self._correct = values
+    def __init__(
+        self: Any, index: Any, id: Any, attempt: Any, key: Any, priority: Any, correct: Any
+    ) -> None:
+        self.index, self.id, self.attempt = index, id, attempt
+        self.key, self.priority, self._correct = key, priority, correct
         self.__class__ = RunningJob
 
 
 class _EventDraft:
     __slots__ = Event.__slots__
 
-    def __init__(self: Any, *values: object) -> None:
-        self.kind, self.job, self.wait_time, self.run_time, self.error, self.key = values
-        self.limit = None
+    def __init__(
+        self: Any, kind: Any, job: Any, waited: Any, ran: Any, error: Any, key: Any
+    ) -> None:
+        self.kind, self.job, self.error = kind, job, error
+        self.wait_time, self.run_time = waited, ran
+        self.key, self.limit = key, None
         self.__class__ = Event
 
 

@@ -130,7 +130,7 @@ def is_overload(on: On | None, error: Exception, reading: Reading) -> bool:
 
 
 def is_to_split(split: On, error: Exception) -> bool:
-    """Whether `split` takes `error` for some item's fault. No item causes a timeout, an outage or a 401."""
+    """Whether `split` takes `error` for an item's fault, as a timeout, outage or 401 never is."""
     inside = leaves(error)
     if _is_ours(error) or any(isinstance(e, TimeoutError | RetryAfter | Rejected) for e in inside):
         return False
