@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ._api.limiter import BaseLimiter
 from ._api.queue import Queue
 from ._base import checks
+from ._base.errors import RetryAfter
+from ._base.replies.clients import read_error
 from ._values.events import Event
 from .sync._limiter import BaseLimiter as BlockingLimiter
 
@@ -26,6 +29,8 @@ __all__ = ["instrument"]
 
 # Seconds. The SDK's own suit milliseconds.
 _BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
+
+_ANSWERED = re.compile(r"the server answered (\d{3})\b")  # how a transport words a refusal
 
 
 class _Watched(NamedTuple):
@@ -91,7 +96,10 @@ class _Recorder:
     """Keys are never attributes: there may be millions, and they may be secret."""
 
     def __init__(self, meter: metrics.Meter, name: str) -> None:
-        self._named = {"runpool.name": name}
+        self._name = name
+        self._named: Mapping[str, str] = {"runpool.name": name}
+        self._succeeded = {**self._named, "runpool.job.outcome": "succeeded"}
+        self._cancelled = {**self._named, "runpool.job.outcome": "cancelled"}
         count = partial(meter.create_counter, unit="{job}")
         self._ended = count("runpool.job.ended", description="Jobs that are over, by outcome.")
         self._retries = count("runpool.job.retries", description="Attempts that another follows.")
@@ -103,15 +111,58 @@ class _Recorder:
         self._runs = time("runpool.job.run.duration", description="How long attempts ran.")
 
     def record(self, event: Event) -> None:
-        kind, named = event.kind, self._named
-        if event.run_time is not None:
-            self._runs.record(event.run_time, named)
-        if kind == "started" and event.wait_time is not None:
-            self._waits.record(event.wait_time, named)
-        elif kind in ("succeeded", "failed", "cancelled"):
-            self._ended.add(1, {**named, "runpool.job.outcome": kind})
+        kind, attempt = event.kind, self._named
+        if kind == "started":
+            if event.wait_time is not None:
+                self._waits.record(event.wait_time, attempt)
+        elif kind == "succeeded":
+            self._ended.add(1, self._succeeded)
+        elif kind == "failed":
+            attempt, job = _of_failure(self._name, _error_type(event.error))
+            self._ended.add(1, job)
         elif kind == "retrying":
-            self._retries.add(1, {**named, "error.type": type(event.error).__qualname__})
+            attempt, _ = _of_failure(self._name, _error_type(event.error))
+            self._retries.add(1, attempt)
+        elif kind == "cancelled":
+            self._ended.add(1, self._cancelled)
         elif kind == "rejected":
             reason = getattr(event.error, "reason", "would_block")
-            self._refusals.add(1, {**named, "runpool.refusal.reason": reason})
+            self._refusals.add(1, _of_refusal(self._name, reason))
+        if event.run_time is not None:
+            self._runs.record(event.run_time, attempt)
+
+
+@lru_cache(256)
+def _of_failure(name: str, error_type: str) -> tuple[Mapping[str, str], Mapping[str, str]]:
+    """The attributes of an attempt that has failed, and of a job that has."""
+    named, typed = {"runpool.name": name}, {"error.type": error_type}
+    return named | typed, named | {"runpool.job.outcome": "failed"} | typed
+
+
+@lru_cache(256)
+def _of_refusal(name: str, reason: str) -> Mapping[str, str]:
+    return {"runpool.name": name, "runpool.refusal.reason": reason}
+
+
+def _error_type(error: BaseException | None) -> str:
+    """The status of the reply that the error stands for, or else the full name of its class."""
+    if error is None:
+        return "_OTHER"
+    if isinstance(error, BaseExceptionGroup):
+        if len(types := set(map(_error_type, error.exceptions))) == 1:
+            return types.pop()
+    elif isinstance(error, RetryAfter):
+        if answered := _ANSWERED.match(error._words):
+            return answered[1]
+    elif (reply := read_error(error).reply) is not None and 300 <= reply.status <= 999:
+        return str(reply.status)  # an error in mid-stream has a 200, which would tell nothing
+    kind: type = type(error)
+    return _class_name(kind)
+
+
+@lru_cache(256)
+def _class_name(kind: type) -> str:
+    module = str(kind.__module__)
+    if module.startswith("runpool."):  # by its public name, which stays the same
+        module = module.partition("._")[0]
+    return kind.__qualname__ if module == "builtins" else f"{module}.{kind.__qualname__}"

@@ -1,3 +1,4 @@
+import json
 import threading
 from contextlib import suppress
 
@@ -11,8 +12,23 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from prometheus_client.parser import text_string_to_metric_families
 
-from runpool import Adaptive, Limiter, Queue, Rejected, Retry, for_each, sync
+from runpool import (
+    Adaptive,
+    Limiter,
+    Queue,
+    Rejected,
+    Retry,
+    RetryAfter,
+    check_response,
+    for_each,
+    map_settled,
+    sync,
+)
+from runpool.httpx import AsyncTransport, Transport
 from runpool.otel import instrument
+from runpool.redis import StoreUnavailable
+
+TWICE = Retry(2, on=Exception, backoff=0)
 
 
 @pytest.fixture
@@ -50,12 +66,128 @@ async def test_every_figure_and_no_key(clock, sdk):
     assert read() == {
         ("job.ended", "api", "succeeded"): 2,
         ("job.ended", "api", "cancelled"): 1,
-        ("job.ended", "api", "failed"): 1,
+        ("job.ended", "api", "failed", "ValueError"): 1,
         ("job.retries", "api", "ValueError"): 1,
         ("job.refusals", "api", "full"): 1,
         ("job.wait.duration", "api"): (4, pytest.approx(2)),
-        ("job.run.duration", "api"): (4, 4),
+        ("job.run.duration", "api"): (2, 4),
+        ("job.run.duration", "api", "ValueError"): (2, 0),
     }
+
+
+@pytest.fixture
+def watch(sdk):
+    """Instruments a source, and gives it back."""
+
+    def watch(source):
+        undo.append(instrument(source, "api", sdk[0]))
+        return source
+
+    undo = []
+    yield watch
+    for each in undo:
+        each()
+
+
+def counts(sdk):
+    """Those of jobs and attempts that have ended, by metric and attributes."""
+    return {
+        (metric, *rest): value[0] if isinstance(value, tuple) else value
+        for (metric, _, *rest), value in sdk[1]().items()
+        if metric in ("job.ended", "job.retries", "job.run.duration")
+    }
+
+
+def one_failure(error_type, attempts):
+    retries = {("job.retries", error_type): attempts - 1} if attempts > 1 else {}
+    return {
+        ("job.ended", "failed", error_type): 1,
+        ("job.run.duration", error_type): attempts,
+        **retries,
+    }
+
+
+def status_error(status):
+    request = httpx.Request("GET", "http://example.invalid/secret")
+    with pytest.raises(httpx.HTTPStatusError) as caught:
+        check_response(httpx.Response(status, request=request))
+    return caught.value
+
+
+@pytest.mark.parametrize("way", ["run", "wrapper", "map", "queue"])
+@pytest.mark.parametrize(
+    ("error", "error_type"),
+    [
+        (ValueError("secret"), "ValueError"),
+        (json.JSONDecodeError("secret", "", 0), "json.decoder.JSONDecodeError"),
+        (httpx.ConnectError("secret"), "httpx.ConnectError"),
+        (Rejected("full"), "runpool.Rejected"),
+        (StoreUnavailable("secret"), "runpool.redis.StoreUnavailable"),
+        (status_error(404), "404"),
+        (status_error(429), "429"),
+        (httpx.HTTPStatusError("no reply", request=None, response=None), "httpx.HTTPStatusError"),
+        (ExceptionGroup("", [KeyError(), ExceptionGroup("", [KeyError()])]), "KeyError"),
+        (ExceptionGroup("", [status_error(500), status_error(502)]), "ExceptionGroup"),
+    ],
+)
+async def test_a_failure_has_its_error_type(clock, sdk, watch, way, error, error_type):
+    async def job(item):
+        raise error
+
+    if way == "queue":
+        async with Queue(1, retry=TWICE, on_error=lambda *_: None) as queue:
+            watch(queue).add(job, 0)
+    elif way == "map":
+        await map_settled(job, [0], limiter=watch(Limiter(1)), retry=TWICE)
+    else:
+        limit = watch(Limiter(1))
+        with pytest.raises(type(error)):
+            await (limit.run(job, 0, retry=TWICE) if way == "run" else limit(job, retry=TWICE)(0))
+    assert counts(sdk) == one_failure(error_type, 2)
+
+
+async def test_a_block_that_raises_and_a_job_that_times_out(clock, sdk, watch):
+    limit = watch(Limiter(1))
+    with suppress(RetryAfter):
+        async with limit:
+            raise RetryAfter("the server answered 429")
+    with suppress(TimeoutError):
+        await limit.run(anyio.sleep_forever, timeout=1)
+    assert counts(sdk) == one_failure("runpool.RetryAfter", 1) | one_failure("TimeoutError", 1)
+
+
+async def test_a_job_that_recovers_or_is_cancelled_has_no_error_type(clock, sdk, watch):
+    async def job():
+        if errors:
+            raise errors.pop()
+
+    limit, errors = watch(Limiter(1)), [KeyError()]
+    await limit.run(job, retry=TWICE)
+    with anyio.move_on_after(1):
+        await limit.run(anyio.sleep_forever)
+    assert counts(sdk) == {
+        ("job.ended", "succeeded"): 1,
+        ("job.ended", "cancelled"): 1,
+        ("job.retries", "KeyError"): 1,
+        ("job.run.duration", "KeyError"): 1,
+        ("job.run.duration",): 2,
+    }
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+@pytest.mark.parametrize("attempts", [1, 2])
+@pytest.mark.parametrize(
+    ("status", "headers"),
+    [(429, {"Retry-After": "0"}), (503, {"Retry-After": "0"}), (502, {})],
+)
+async def test_a_transport_gives_the_status(clock, sdk, watch, blocking, attempts, status, headers):
+    inner = httpx.MockTransport(lambda _: httpx.Response(status, headers=headers, text="404"))
+    retry, url = TWICE if attempts > 1 else None, "http://example.invalid"
+    if blocking:
+        httpx.Client(transport=Transport(watch(sync.Limiter(1)), inner, retry)).get(url)
+    else:
+        await httpx.AsyncClient(transport=AsyncTransport(watch(Limiter(1)), inner, retry)).get(url)
+    assert counts(sdk) == one_failure(str(status), attempts)
 
 
 async def test_several_sources_on_one_provider_and_none_on_another(clock, sdk):
