@@ -12,6 +12,7 @@ import anyio
 from .._api.limiter import BaseLimiter
 from .._base import checks
 from .._base.loops import protected
+from .._base.raising import reraise
 from .._values.options import Cost, Key, Priority, Weight
 from .._values.retry import Retry
 from .bodies import AsyncBody
@@ -64,12 +65,11 @@ class AsyncLimited(Rules):
         finally:
             exchange.job = None  # they refer to each other
             if exchange.unclosed is not None:
-                with anyio.CancelScope(shield=True):
-                    await exchange.unclosed.aclose()
+                await self._close(exchange.unclosed)
 
     async def _send(self, exchange: Request, request: Any) -> Any:
         if exchange.unclosed is not None:
-            await exchange.unclosed.aclose()
+            await self._close(exchange.unclosed)
         shown = response = await self._transport.handle_async_request(request)
         exchange.received(response)
         if response.status_code >= 400 and not response.is_closed:
@@ -82,7 +82,7 @@ class AsyncLimited(Rules):
             except self._httpx.TransportError as error:
                 torn = error
             if is_whole:
-                await ahead.aclose()
+                await self._close(ahead)
             shown = exchange.has_read(ahead.chunks, is_whole, torn)
         try:
             if self._check is not None and inspect.isawaitable(checking := self._check(shown)):
@@ -92,6 +92,26 @@ class AsyncLimited(Rules):
             raise
         exchange.judge()
         return response
+
+    async def _close(self, body: Any) -> None:
+        """Close it to the end. One that is cut short counts as closed, yet keeps its connection."""
+        errors: list[Exception] = []
+
+        async def close() -> None:
+            try:
+                with anyio.CancelScope(shield=True):
+                    await body.aclose()
+            except Exception as error:  # which the task group would wrap
+                errors.append(error)
+
+        if self._callers.scheduler.loop.name == "asyncio":
+            # `task.cancel()` goes through the task's own shields, but not through a child's.
+            with anyio.CancelScope(shield=True):
+                async with anyio.create_task_group() as group:
+                    group.start_soon(close, name="runpool close")
+        else:
+            await close()
+        reraise(errors.pop() if errors else None)
 
     async def __aenter__(self) -> Any:
         await self._transport.__aenter__()

@@ -35,6 +35,7 @@ from yarl import URL
 import runpool.httpx
 import runpool.httpx2
 from runpool import Adaptive, Breaker, Limiter, Rate, Rejected, Retry, for_each, sync
+from runpool._base.replies.reading import LONGEST_BODY
 from runpool.redis import RedisLimiter, StoreUnavailable
 
 pytestmark = pytest.mark.turns("package")
@@ -364,35 +365,56 @@ async def test_the_default_transport_has_no_cap_of_its_own(two_backends, package
     assert server.most_at_once == 120
 
 
+@pytest.mark.parametrize("chunk", [b"chunk", bytes(LONGEST_BODY)], ids=["small", "large"])
 @pytest.mark.parametrize(("backend", "way"), WAYS)
-def test_cancelled_at_any_step_it_gives_its_slot_back_once(backend, way):
+def test_cancelled_at_any_step_it_gives_back_its_slot_and_connections(backend, way, chunk):
     class Slow(httpx.AsyncByteStream):
+        is_closing = is_released = False
+
         async def __aiter__(self):
             for _ in range(2):
                 await anyio.lowlevel.checkpoint()
-                yield b"chunk"
+                yield chunk
 
         async def aclose(self):
-            await anyio.lowlevel.checkpoint()
+            if not self.is_closing:  # as in httpcore, only the first call does anything
+                self.is_closing = True
+                await anyio.lowlevel.checkpoint()
+                self.is_released = True
 
     async def trial(steps):
         async def respond(request):
             await anyio.lowlevel.checkpoint()
-            return httpx.Response(next(statuses), stream=Slow())
+            bodies[status := next(statuses)] = Slow()
+            return httpx.Response(status, stream=bodies[status])
 
         async def scenario():
             await client.get("http://example.invalid")
 
-        limit, statuses, kinds = Limiter(1), iter([429, 502, 200]), []
+        limit, statuses, kinds, bodies = Limiter(1), iter([429, 502, 200]), [], {}
         limit.subscribe(lambda event: kinds.append(event.kind))
         transport = runpool.httpx.AsyncTransport(limit, httpx.MockTransport(respond), QUICK)
         client = httpx.AsyncClient(transport=transport)
         finished = await cancel_after(steps, way, scenario)
         endings = sum(kind in ("succeeded", "failed", "cancelled") for kind in kinds)
         assert idle(limit) and endings == kinds.count("queued")
+        bodies.pop(200, None)  # that one is the client's to close
+        assert [status for status, body in bodies.items() if not body.is_released] == []
         return finished
 
     sweep(backend, trial)
+
+
+async def test_an_error_in_closing_a_reply_reaches_the_caller_as_itself(clock):
+    class Stuck(httpx.ByteStream):
+        async def aclose(self):
+            raise httpx.CloseError("stuck")
+
+    inner = httpx.MockTransport(lambda request: httpx.Response(502, stream=Stuck(b"")))
+    transport = runpool.httpx.AsyncTransport(limit := Limiter(1), inner)
+    with pytest.raises(httpx.CloseError, match="stuck"):
+        await httpx.AsyncClient(transport=transport).get("http://example.invalid")
+    assert idle(limit)
 
 
 MESSAGE = json.dumps({"type": "message", "role": "assistant", "content": [], "usage": {}})
