@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
@@ -29,8 +28,6 @@ __all__ = ["instrument"]
 
 # Seconds. The SDK's own suit milliseconds.
 _BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
-
-_ANSWERED = re.compile(r"the server answered (\d{3})\b")  # how a transport words a refusal
 
 
 class _Watched(NamedTuple):
@@ -152,8 +149,8 @@ def _error_type(error: BaseException | None) -> str:
         if len(types := set(map(_error_type, error.exceptions))) == 1:
             return types.pop()
     elif isinstance(error, RetryAfter):
-        if answered := _ANSWERED.match(error._words):
-            return answered[1]
+        if error._status is not None:
+            return str(error._status)
     elif (reply := read_error(error).reply) is not None and 300 <= reply.status <= 999:
         return str(reply.status)  # an error in mid-stream has a 200, which would tell nothing
     kind: type = type(error)

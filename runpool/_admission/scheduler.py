@@ -90,7 +90,7 @@ class Scheduler(Moves):
     def claim(self) -> None:
         """Move to the running loop if need be, and keep other threads' away until `unclaim`."""
         visits = self.visits
-        if (self.claims or (self.total.active and visits is None)) and self.loop.is_current():
+        if (self.total.active or self.claims) and visits is None and self.loop.is_current():
             self.claims += 1  # while we are using it, no other thread can be moving it
         else:
             with _changing_loops if visits is None else visits.lock:

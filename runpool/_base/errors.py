@@ -83,7 +83,9 @@ class RetryAfter(RunpoolError):
             raise RetryAfter.from_headers(response.headers)
     """
 
-    _words = ""  # the server's, if a transport has raised this
+    # The server's, if a transport has raised this
+    _words = ""
+    _status: int | None = None
 
     def __init__(self, value: float | str | bytes | timedelta | datetime | None = None) -> None:
         super().__init__(value)

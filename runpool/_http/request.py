@@ -129,7 +129,7 @@ class Request:
         words = f"the server answered {response.status_code} {shortened(text, secrets)}".strip()
         if reading.meaning is Meaning.REFUSAL:
             error = RetryAfter(reading.wait)
-            error._words = words
+            error._words, error._status = words, response.status_code
         else:
             error = self._httpx.HTTPStatusError(words, request=self._request, response=response)
         self._raised = error, reading

@@ -20,7 +20,7 @@ from typing import Any
 import anyio.from_thread
 import outcome
 
-from .._admission.records import ENDED, PENDING, RUNNING
+from .._admission.records import ENDED, NOT_BEGUN, RUNNING
 from .._base.errors import WrongResult
 from .._base.raising import reraise
 from .._run.callers import Call, Callers
@@ -97,7 +97,8 @@ class ThreadJob:
         `own` says that it is this thread which will end the job.
         """
         self._visits.take(self._ask_and_begin)
-        if self.record is None or self.record.state in PENDING:
+        # One that was left in line may have been granted since, by another thread's step.
+        if self.record is None or self.record.state in NOT_BEGUN:
             reraise(self._wait_for_attempt())
         elif self.record.state != RUNNING:
             reraise(self.record.take_error())

@@ -22,11 +22,17 @@ from contextvars import Context, copy_context
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
+import anyio.lowlevel
+
 from .._base.raising import reraise
 
 R = TypeVar("R")
 
 TICK = 0.1  # seconds. On Windows before Python 3.14, Ctrl-C is noticed only when a wait ends.
+
+# anyio imports its backend when it is first used. The child of a fork in the middle of that would
+# wait for ever for the import to end. So a loop uses anyio as it starts, and a fork waits for that.
+_no_fork = threading.RLock()
 
 
 class Bell:
@@ -65,7 +71,7 @@ class LoopThread:
         self._closing = False
 
     def start(self) -> None:
-        with ctrl_c_held_back():  # `threading`'s own locks do not survive one
+        with ctrl_c_held_back(), _no_fork:  # `threading`'s own locks do not survive a Ctrl-C
             self._thread.start()
             self._loop = self._started.result()
 
@@ -73,6 +79,7 @@ class LoopThread:
         runner = asyncio.Runner()
         try:
             loop = runner.get_loop()
+            loop.run_until_complete(anyio.lowlevel.checkpoint())  # see `_no_fork`
         except BaseException as error:  # it is out of file descriptors
             self._started.set_exception(error)
             return
@@ -283,9 +290,13 @@ def this_process() -> Process:
 
 
 def _forked() -> None:
-    global _process
-    _process = Process(_process)
+    global _process, _no_fork
+    _process, _no_fork = Process(_process), threading.RLock()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forked)
+    os.register_at_fork(
+        before=lambda: _no_fork.acquire(),
+        after_in_parent=lambda: _no_fork.release(),
+        after_in_child=_forked,
+    )

@@ -47,3 +47,12 @@ def test_ctrl_c_at_any_moment_in_blocking_code(scenario):
     command = [sys.executable, "-W", "error", script, scenario, os.environ.get("EXAMPLES", "100")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert (done.stderr, done.stdout) == ("", "done\n")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it uses a POSIX timer")
+@pytest.mark.parametrize("cap", ["fixed", "adaptive"])
+def test_a_thousand_signals_damage_no_limiter_that_threads_share(cap):
+    script = Path(__file__).parents[1] / "support" / "signalled_beside_threads.py"
+    command = [sys.executable, "-W", "error", script, "1000", cap]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert (done.stderr, done.stdout) == ("", "done\n")

@@ -415,6 +415,52 @@ limit.run(int, weight=2)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it forks")
+@pytest.mark.parametrize(
+    "use",
+    [
+        "limit.run(int, retry=Retry())",
+        "sync.map_settled(int, iter('1x'), timeout=9, retry=Retry(2, backoff=0))",
+    ],
+)
+def test_a_fork_during_the_first_use_in_another_thread(use):
+    assert (
+        python(f"""
+import os, signal, sys, threading, time
+from runpool import Rate, Retry, sync
+
+class Slow:
+    def find_spec(self, name, *_):
+        if name.startswith("anyio._backends."):
+            sys.meta_path.remove(self)
+            return Slowly(name)
+
+def Slowly(name):
+    import importlib.util
+    spec = importlib.util.find_spec(name)
+    run = spec.loader.exec_module
+    spec.loader.exec_module = lambda module: (importing.set(), time.sleep(0.3), run(module))
+    return spec
+
+def use():
+    {use}
+
+limit, importing = sync.Limiter(2, rate=Rate(100)), threading.Event()
+sys.meta_path.insert(0, Slow())
+threading.Thread(target=use).start()
+importing.wait()
+if not (child := os.fork()):
+    signal.alarm(10)
+    before = set(sys.modules)
+    use()
+    print(sorted(set(sys.modules) - before), flush=True)  # or it could happen with those
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+""")
+        == "[]\n"
+    )
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
 def test_threads_take_turns_by_key_and_so_do_a_forked_childs():
     printed = python("""
 import os, threading, time
