@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import socket
 import ssl
 import traceback
@@ -56,6 +57,17 @@ _PHRASES = {
     "Connection lost": "the connection was lost",
     "Connection not usable": "the connection was lost",
 }
+# What an option adds to the greeting, by the command's last word: the option, and the command.
+_OPTIONS = {
+    "select": ("db", "select"),
+    "setname": ("client_name", "client|setname"),
+    "no-evict": ("noevict", "client|no-evict"),
+    "no-touch": ("notouch", "client|no-touch"),
+}
+_REFUSED_WORD = re.compile(
+    r"(?:run the|unknown (?:sub)?command) '(?:client\||client', with args beginning with: ')?"
+    r"([\w-]+)'"
+)
 
 
 def _causes(error: BaseException | None) -> list[BaseException]:
@@ -98,12 +110,26 @@ def failed_greeting(error: BaseException, *, with_password: bool) -> str:
 
 def _failed_greeting(causes: list[BaseException], with_password: bool) -> str:
     for cause in reversed(causes):
+        if words := _refused_option(cause):
+            return words
         if isinstance(cause, redis.UnknownCommandError):
             return f"the server does not know HELLO, or another command of the greeting: {TOO_OLD}"
         if words := _recognise(cause):
             return words
     root = causes[-1]
     return f"it refused to connect: {_WITHHELD if with_password else str(root) or repr(root)}"
+
+
+def _refused_option(error: BaseException) -> str | None:
+    """The reply only chooses among our own words, so none of it is shown."""
+    found = _REFUSED_WORD.search(str(error).lower())
+    if found is None or found[1] not in _OPTIONS:
+        return None
+    option, command = _OPTIONS[found[1]]
+    if isinstance(error, redis.AuthorizationError):
+        return f"the ACL user lacks a right (+{command}, which {option} needs)"
+    since = " (it came with Redis 7.2)" if option == "notouch" else ""
+    return f"the server lacks {command.replace('|', ' ').upper()}, which {option} needs{since}"
 
 
 def failed_user_code(what: str, error: BaseException) -> str:

@@ -10,7 +10,7 @@ import coredis
 import pytest
 from coredis.connection import TCPLocation
 from coredis.credentials import AbstractCredentialProvider, UserPassCredentialProvider
-from redis_connections import SERVER_RIGHTS, chain, greeting, pretend_server, refusal
+from redis_connections import PAGE, SERVER_RIGHTS, chain, greeting, pretend_server, refusal
 from redis_connections import shares_its_limits as shares
 from redis_helpers import connect
 from redis_servers import Server, free_port
@@ -160,6 +160,52 @@ async def test_a_missing_right(two_backends, redis, taken):
     assert redis.cli(*SERVER_RIGHTS, taken) == "OK"
     url = f"redis://app:password@127.0.0.1:{redis.port}"
     assert "the ACL user lacks a right (" in str(await refusal(url))
+
+
+@pytest.mark.parametrize(
+    ("option", "right"),
+    [
+        ("db=1", "select"),
+        ("client_name=me", "client|setname"),
+        ("noevict=true", "client|no-evict"),
+        ("notouch=true", "client|no-touch"),
+    ],
+)
+async def test_an_option_names_the_right_that_it_lacks(two_backends, redis, option, right):
+    if redis.cli(*SERVER_RIGHTS, f"-{right}") != "OK":
+        pytest.skip(f"this server has no {right}")
+    url = f"redis://app:password@127.0.0.1:{redis.port}?{option}"
+    told = str(await refusal(url))
+    assert f"lacks a right (+{right}, which {option.partition('=')[0]} needs)" in told
+    assert f"`+{right}`" in PAGE.replace("\\|", "|")
+    redis.cli("ACL", "SETUSER", "app", f"+{right}")
+    await shares(url)
+
+
+async def test_the_options_under_the_documented_rights(two_backends, redis):
+    redis.cli(*SERVER_RIGHTS)
+    url = f"redis://app:password@127.0.0.1:{redis.port}"
+    await shares(f"{url}?db=1&client_name=me&noevict=false")
+    assert "+client|no-evict" in str(await refusal(f"{url}?noevict=true"))
+    if redis.cli("CLIENT", "NO-TOUCH", "ON") == "OK":
+        await shares(f"{url}?notouch=true")
+    else:
+        assert "Redis 7.2" in str(await refusal(f"{url}?notouch=true"))
+
+
+async def test_an_option_whose_command_the_server_lacks(two_backends):
+    with Server(config='rename-command CLIENT ""\nrename-command SELECT ""') as server:
+        for option in ("db=1", "client_name=me", "noevict=true", "notouch=true"):
+            told = str(await refusal(f"{server.url}?{option}"))
+            assert f"which {option.partition('=')[0]} needs" in told
+
+
+async def test_a_right_is_named_without_quoting_the_greeting(two_backends, caplog):
+    reply = f"-NOPERM {PASSWORD} may not run the 'client|no-evict' command\r\n".encode()
+    async with pretend_server(lambda _: reply) as port:
+        for way in ways_to_give_a_password(port):
+            shown = await all_that_is_shown(way)
+            assert "+client|no-evict" in shown and "hunter" not in shown + caplog.text
 
 
 async def test_a_refused_subscription_is_noticed_with_no_command_in_flight(two_backends, redis):
