@@ -232,6 +232,10 @@ class Link:
         while True:
             while not self._has_news() or self._must_wait():
                 await self._sender.wait()
+                if self._sent == len(self._outbox):
+                    # The news that asks for a call often grants a job too. Let that job take its
+                    # first step, or its start or release would wait behind an empty call.
+                    await self.loop.checkpoint()
             now = self.loop.time()
             call = self._next_call(now)
             keys = self._keys + self._old_keys(call)

@@ -99,6 +99,30 @@ async def test_nothing_is_sent_while_idle_or_waiting(real_clock, redis):
             group.cancel_scope.cancel()
 
 
+async def test_a_call_that_redis_asks_for_carries_what_the_granted_job_has_to_say(
+    real_clock, redis
+):
+    async with (
+        proxy_to(redis) as proxy,
+        connect(redis, concurrency=3) as a,
+        connect(proxy, concurrency=3) as b,
+        anyio.create_task_group() as group,
+    ):
+        async with a.slot(weight=3):
+            for _ in range(2):
+                group.start_soon(brief_block, b)
+            await counts(b, 1, 2)
+            proxy.sent = b""
+        await counts(a, 0, 0)  # b is sent one of its two grants, and is asked to call for the other
+    first_ops = proxy.sent.split(b'"ops": ')[1]
+    assert first_ops.startswith(b'[["release"')
+
+
+async def brief_block(limit):
+    async with limit:
+        pass
+
+
 async def test_a_long_job_keeps_its_slot(two_backends, redis):
     async with connect(redis, concurrency=1, lease=0.9) as a, connect(redis, concurrency=1) as b:
         async with a:
