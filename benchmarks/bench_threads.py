@@ -1,48 +1,60 @@
-"""What one thread pays to go through a limiter that nobody else is using."""
+"""What threads pay to go through a limiter with a rate."""
 
 import statistics
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pyrate_limiter
-from anyio.from_thread import start_blocking_portal
-from harness import ROUNDS, table
+from harness import table
 
 import runpool
 
-CALLS = 3000
+CALLS, ROUNDS = 8000, 7
+RATE = 10**9  # a second, which never binds
 
 
-def block_of(manager):
-    def block():
-        with manager:
-            pass
-
-    return block
+def block(limit):
+    with limit:
+        pass
 
 
-def timed(call):
-    began = time.perf_counter()
-    for _ in range(CALLS):
+def repeat(call, times):
+    for _ in range(times):
         call()
-    return (time.perf_counter() - began) / CALLS * 1e6
+
+
+def timed(call, pool, threads):
+    """With no threads, it is the main one that calls."""
+    began = time.process_time()
+    if threads:
+        list(pool.map(repeat, [call] * threads, [CALLS // threads] * threads))
+    else:
+        repeat(call, CALLS)
+    return (time.process_time() - began) / CALLS * 1e6
+
+
+def row(name, pool, threads, cap):
+    def ours():
+        limit = runpool.sync.Limiter(cap, rate=runpool.Rate(RATE))
+        return timed(partial(block, limit), pool, threads)
+
+    def theirs():
+        rate = pyrate_limiter.Rate(RATE, pyrate_limiter.Duration.SECOND)
+        with pyrate_limiter.Limiter(rate) as limit:
+            return timed(partial(limit.try_acquire, "job"), pool, threads)
+
+    rounds = [(ours(), theirs()) for _ in range(ROUNDS)]
+    mine, other = map(statistics.median, zip(*rounds, strict=True))
+    return [name, f"{mine:.1f}", f"{other:.1f}", f"{mine / other:.1f}x"]
 
 
 def run():
-    limit = runpool.sync.Limiter(8)
-    rate = pyrate_limiter.Rate(10**9, pyrate_limiter.Duration.SECOND)
-    with start_blocking_portal() as portal, pyrate_limiter.Limiter(rate) as pyrate:
-        contenders = {
-            "`BlockingPortal.call`": lambda: portal.call(int),
-            "runpool, `with limit:`": block_of(limit),
-            "runpool, `limit.run`": lambda: limit.run(int),
-            "pyrate-limiter, `try_acquire`": lambda: pyrate.try_acquire("job"),
-            "`threading.Semaphore`": block_of(threading.Semaphore(8)),
-        }
-        rounds = [[timed(call) for call in contenders.values()] for _ in range(ROUNDS)]
-    times = [statistics.median(each) for each in zip(*rounds, strict=True)]
-    rows = [
-        [name, f"{spent:.1f}", f"{spent / times[0]:.2f}x"]
-        for name, spent in zip(contenders, times, strict=True)
-    ]
-    return table(["contender", "wall µs a call", "relative"], rows)
+    with ThreadPoolExecutor(8) as pool:
+        rows = [
+            row("one thread", pool, 1, 8),
+            row("eight threads", pool, 8, 8),
+            row("eight threads that wait for two slots", pool, 8, 2),
+            row("the main thread", pool, 0, 8),
+        ]
+    return table(["callers", "runpool, µs", "pyrate-limiter, µs", "runpool / it"], rows)

@@ -5,6 +5,7 @@ import multiprocessing
 import random
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import httpx2
@@ -49,9 +50,9 @@ def run():
         ]:
             limits = limiter(8), limiter(8, rate=runpool.Rate(10**6)), limiter(runpool.Adaptive())
             clients = [kind(trust_env=False), *(kind(transport=transport(each)) for each in limits)]
-            rows.append(
-                [f"{package.__name__}.{kind.__name__}", *asyncio.run(compare(clients, url))]
-            )
+            with ThreadPoolExecutor(1) as thread:  # as a pool's or a web server's would
+                figures = thread.submit(asyncio.run, compare(clients, url)).result()
+            rows.append([f"{package.__name__}.{kind.__name__}", *figures])
     here.send("stop")
     server.join()
     return table(["client", "CPU µs a request", "a cap adds", "with a rate", "an `Adaptive`"], rows)

@@ -35,6 +35,15 @@ async def keeps_state_on_trio(item):
     return await sleeps_on_trio(item)
 
 
+def under_a_task_factory(contender):
+    async def run(job, items):
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(lambda loop, coro, **more: asyncio.Task(coro, loop=loop, **more))
+        return await contender(job, items)
+
+    return run
+
+
 async def with_task_group(job, items):
     semaphore, results = asyncio.Semaphore(AT_ONCE), [None] * len(items)
 
@@ -101,6 +110,15 @@ RACES = [
     ),
     ("sleep for 1 µs", "trio", sleeps_on_trio, {FLOOR: worker_loop} | NURSERY),
     ("also keep state by task", "asyncio", keeps_state_on_asyncio, TASK_GROUPS),
+    (
+        "wait on a future, under a task factory",
+        "asyncio",
+        waits_on_a_future,
+        {
+            OURS: under_a_task_factory(with_runpool),
+            "TaskGroup + Semaphore": under_a_task_factory(with_task_group),
+        },
+    ),
     ("also keep state by task", "trio", keeps_state_on_trio, NURSERY),
 ]
 

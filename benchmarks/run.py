@@ -13,6 +13,7 @@ from harness import ROOT
 SECTIONS = [
     "core",
     "options",
+    "doors",
     "batches",
     "ingest",
     "fair",

@@ -168,7 +168,10 @@ class Request:
         """What the caller gets once the job has ended with `error`."""
         kept, raised, self._raised = self._kept, self._raised, None
         is_answered = raised is not None and (error is raised[0] or isinstance(error, Rejected))
-        reraise(self._torn if is_answered else error)
+        try:
+            reraise(self._torn if is_answered else error)
+        finally:
+            del error, raised  # this frame is in its traceback
         self.handed_over()
         return kept
 

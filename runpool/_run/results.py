@@ -74,8 +74,10 @@ class ResultList(Results):
         return {index: _outcome(each) for index, each in kept if each is not _UNFINISHED}
 
     def values(self, count: int) -> list[Any]:
-        del self._entries[count:]
-        return self._entries
+        """It keeps none of them, since only the collector can free a batch."""
+        entries, self._entries = self._entries, []
+        del entries[count:]
+        return entries
 
     def outcomes(self, count: int) -> list[Value[Any] | Error]:
         return [_outcome(each) for each in self.values(count)]

@@ -216,9 +216,9 @@ class _Worker:
         job, pool, workers = self._job, self._pool, self._workers
         if job is None or job.state != RUNNING:  # it is a subscriber's exit request
             raise error
+        self._must_yield = self._guard.awaited is None  # it has failed without ever waiting
         self._guard.stepped = self._guard.awaited = None
         self._reusable = self._reusable and isinstance(error, Exception)
-        self._must_yield = True  # it may have failed without ever waiting
         workers.free += 1
         retry = None if pool.errors else job.options.retry or workers.retry
         finish_raised(job, error, retry, stopping=not pool.open, then=self._source.feed)

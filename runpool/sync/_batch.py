@@ -215,7 +215,7 @@ class BlockingBatch:
 
     def finish(self, error: BaseException | None, take_error: Callable[[], Any]) -> None:
         """Stop, wait for every job, and raise the first error unless that is the caller's own."""
-        self._input, ended = None, not self._started
+        self._input, self._items, ended = None, (), not self._started
         try:
             if self._started:
                 self._loop.post(self._stop, error)

@@ -18,6 +18,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from threading import RLock, get_ident
+from time import sleep
 from typing import TypeVar
 
 from .._admission.scheduler import Scheduler
@@ -25,6 +26,8 @@ from .._base.loops import NO_LOOP
 from ._loop import LoopThread, this_process
 
 R = TypeVar("R")
+
+_MOMENT = 50e-6  # seconds, in which a visit that was interrupted can end
 
 
 class Visits:
@@ -48,23 +51,25 @@ class Visits:
             or process is not this_process()
         ):
             return False
+        # To wait in line for the lock would make it pass from one sleeping thread to the next,
+        # each of which must then be woken: eight busy threads would take four times as long.
         process.visitors.add(thread)
+        while not self.lock.acquire(blocking=False):
+            sleep(_MOMENT)
         try:
-            with self.lock:
-                if (
-                    scheduler.claims
-                    or scheduler.reporter.listening
-                    or scheduler.loop is NO_LOOP
-                    or scheduler.limits.answers_later  # their tasks make no claims
-                ):
-                    return False
-                self.is_on = True
-                try:
-                    step(*args)
-                finally:
-                    self.is_on = False
+            if (
+                scheduler.claims
+                or scheduler.reporter.listening
+                or scheduler.loop is NO_LOOP
+                or scheduler.limits.answers_later  # their tasks make no claims
+            ):
+                return False
+            self.is_on = True
+            step(*args)
         finally:
-            process.visitors.remove(thread)
+            self.is_on = False
+            self.lock.release()
+            process.visitors.discard(thread)
         if scheduler.notices:  # such as a warning to log
             self.leave_to_loop(scheduler.look_again)
         return True

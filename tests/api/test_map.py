@@ -1,9 +1,12 @@
 import asyncio
 import contextvars
 import functools
+import gc
+import inspect
 import itertools
 import math
 import traceback
+import weakref
 
 import anyio
 import pandas
@@ -661,3 +664,25 @@ async def test_a_map_with_only_a_cap_submits_a_job_for_each_slot_and_not_each_it
     monkeypatch.setattr(Scheduler, "submit", lambda *args: submitted.append(submit(*args)))
     assert await map_concurrent(Probe(), range(99), concurrency=3, **options) == list(range(99))
     assert len(submitted) == 3
+
+
+@pytest.mark.parametrize("run", [map_concurrent, map_settled, runpool.sync.map_concurrent])
+async def test_items_and_results_are_freed_without_the_collector(two_backends, run):
+    class Large: ...
+
+    async def job(item):
+        await anyio.lowlevel.checkpoint()
+        made.append(weakref.ref(result := Large()))
+        return result
+
+    items = [Large() for _ in range(50)]
+    made = [weakref.ref(each) for each in items]
+    gc.disable()
+    try:
+        if inspect.isawaitable(results := run(job, items, concurrency=4)):
+            await results
+        del items, results
+        await anyio.sleep(0.01)
+        assert sum(each() is not None for each in made) == 0
+    finally:
+        gc.enable()
