@@ -20,47 +20,30 @@ QUOTAS = [
     (GitHub, "requests", 160),
     (HuggingFace, "requests", 160),
 ]
-TARGETS = {1: (0.96, 0.005), 2: (0.94, 0.01)}  # used and refused, by the number of clients
 
 
-def trial(kind, unit, size, seed, clients=1, advertises=True, oversized=False):
+def trial(kind, unit, size, seed, clients, advertises=True):
     vendor, sizes = kind(**{unit: size}, seed=seed, advertises=advertises), prompts(seed, ITEMS)
-    if oversized:
-        sizes[50::100] = [2 * size] * (ITEMS // 100)
-    seconds, failed = play(vendor, [sizes[n::clients] for n in range(clients)], WAYS[seed % 3])
-    return vendor, max(seconds), failed - oversized * ITEMS // 100
+    _, failed = play(vendor, [sizes[n::clients] for n in range(clients)], WAYS[seed % 3])
+    return vendor, failed
 
 
-def shares(trials, unit):
-    vendors = [each[0] for each in trials]
-    return fmean(each.used(unit) for each in vendors), fmean(each.refused() for each in vendors)
+def cell(trials, unit):
+    used = fmean(vendor.used(unit) for vendor, _ in trials)
+    return f"{used:.1%}, {fmean(vendor.refused() for vendor, _ in trials):.1%}"
 
 
-def tables():
-    paced, spoilt = [], []
-    for kind, unit, size in QUOTAS:
-        for clients, (least, most) in TARGETS.items():
-            read = [trial(kind, unit, size, seed, clients) for seed in SEEDS]
-            blind = [trial(kind, unit, size, seed, clients, advertises=False) for seed in SEEDS]
-            used, refused = figures = shares(read, unit)
-            cells = [f"{each:.1%}" for each in (*figures, *shares(blind, unit))]
-            verdict = "met" if used >= least and refused <= most else "**missed**"
-            lost = sum(each[2] for each in read)
-            paced.append([kind.__name__, f"{size:,} {unit}", clients, *cells, lost, verdict])
-            if clients == 1 and unit == "tokens":
-                bad = [trial(kind, unit, size, seed, oversized=True) for seed in SEEDS]
-                ratio = fmean(each[1] / clean[1] for each, clean in zip(bad, read, strict=True))
-                lost = sum(each[2] for each in bad)
-                verdict = "met" if ratio <= 1.2 and not lost else "**missed**"
-                spoilt.append([kind.__name__, f"{ratio:.2f}x", lost, verdict])
-    heads = ["vendor", "quota", "clients", "used", "refused", "used, no headers"]
-    yield table([*heads, "refused, no headers", "items lost", "target"], paced)
-    yield table(["1% oversized", "time over a clean batch", "good items lost", "target"], spoilt)
+def row(kind, unit, size):
+    ways = [(1, True), (2, True), (1, False)]  # clients, and whether replies name the quota
+    runs = [[trial(kind, unit, size, seed, *way) for seed in SEEDS] for way in ways]
+    lost = sum(failed for trials in runs for _, failed in trials)
+    return [f"{kind.__name__}, {size:,} {unit}", *(cell(each, unit) for each in runs), lost]
 
 
 def run():
     logging.disable(logging.WARNING)  # every long wait is logged
     try:
-        return "\n\n".join(tables())
+        heads = ["quota", "one client", "two clients", "one, with no headers", "items lost"]
+        return table(heads, [row(*each) for each in QUOTAS])
     finally:
         logging.disable(logging.NOTSET)

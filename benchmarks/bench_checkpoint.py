@@ -215,4 +215,9 @@ def fingerprints():
 
 
 def run():
-    return "\n\n".join([against_peers(), as_it_grows(), with_failures(), fingerprints()])
+    return against_peers()
+
+
+def more():
+    """How it grows to a million items, what failures cost, and the time to look at a job."""
+    return "\n\n".join([as_it_grows(), with_failures(), fingerprints()])

@@ -88,13 +88,8 @@ async def by_hand_on_trio(per_key, job, items):
     return results
 
 
-async def with_on_settled(job, items):
-    return await runpool.map_concurrent(job, items, concurrency=AT_ONCE, on_settled=lambda _: None)
-
-
 async def with_adaptive(job, items):
-    adaptive = runpool.Adaptive(max=AT_ONCE)
-    return await runpool.map_concurrent(job, items, concurrency=adaptive, on_settled=lambda _: None)
+    return await runpool.map_concurrent(job, items, concurrency=runpool.Adaptive(max=AT_ONCE))
 
 
 async def with_subscriber(job, items):
@@ -161,8 +156,7 @@ def steady(backend):
             partial(by_hand, per_key),
         )
     yield "`timeout` and `retry`", our_retry, "the plain map", with_runpool
-    yield "`on_settled`", with_on_settled, "the plain map", with_runpool
-    yield "`Adaptive` and `on_settled`", with_adaptive, "`on_settled` alone", with_on_settled
+    yield "`Adaptive`", with_adaptive, "the plain map", with_runpool
     yield "a subscriber that does nothing", with_subscriber, "the plain map", with_runpool
     yield (
         "`async with limit`, 100 tasks for 10 slots",
@@ -174,30 +168,22 @@ def steady(backend):
 
 def all_at_once(backend):
     """Rows in which some contender holds every item at once, so that their number matters."""
-    if backend == "asyncio":
-        yield "queue", our_queue, "PriorityQueue with workers and futures", priority_queue
-    else:
-        yield "queue", our_queue, "a heap with workers and events", trio_priority_queue
+    by_hand = trio_priority_queue if backend == "trio" else priority_queue
+    yield "a queue", our_queue, "a priority queue by hand", by_hand
 
 
-def rows_of(backend, comparisons, items):
+def ratios(backend, comparisons, items):
     found = list(comparisons(backend))
     ways = {way: way for _, ours, _, theirs in found for way in (ours, theirs)}
     times = race(backend, ways, items, ROUNDS)
     for work, ours, yardstick, theirs in found:
-        mine, other = times[ours], times[theirs]
-        yield [
-            work,
-            backend,
-            f"{mine:.1f}",
-            yardstick,
-            f"{other:.1f}",
-            f"{mine / other:.2f}x",
-        ]
+        yield work, f"{times[ours]:.1f}", yardstick, f"{times[ours] / times[theirs]:.2f}x"
 
 
 def run():
-    rows = []
-    for backend in ("asyncio", "trio"):
-        rows += [*rows_of(backend, steady, FEWER_ITEMS), *rows_of(backend, all_at_once, ITEMS)]
-    return table(["work", "backend", "runpool, µs", "beside", "its µs", "runpool / it"], rows)
+    on_asyncio, on_trio = (
+        [*ratios(backend, steady, FEWER_ITEMS), *ratios(backend, all_at_once, ITEMS)]
+        for backend in ("asyncio", "trio")
+    )
+    rows = [[*row, other[-1]] for row, other in zip(on_asyncio, on_trio, strict=True)]
+    return table(["work", "runpool, µs", "beside", "runpool / it", "on trio"], rows)

@@ -53,7 +53,6 @@ def run():
         ("runpool", "asyncio", strict),
         ("runpool", "trio", strict),
         ("runpool, smooth", "asyncio", smooth),
-        ("runpool, smooth", "trio", smooth),
         ("aiometer", "asyncio", with_aiometer),
         ("aiolimiter", "asyncio", with_aiolimiter),
     ]
@@ -61,7 +60,7 @@ def run():
         ["starts a second", "contender", "backend", "worst second", "rate used"],
         [
             [f"{rate:,}", name, backend, *anyio.run(measure, contender, rate, backend=backend)]
-            for rate in (50, 1000, 5000)
+            for rate in (50, 5000)
             for name, backend, contender in contenders
         ],
     )

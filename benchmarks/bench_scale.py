@@ -22,17 +22,6 @@ async def stream_peak(count):
     return tracemalloc.get_traced_memory()[1]
 
 
-async def tasks_for_ten_items():
-    counts, before = [], len(asyncio.all_tasks())
-
-    async def job(_):
-        await anyio.sleep(0.01)
-        counts.append(len(asyncio.all_tasks()) - before)
-
-    await for_each(job, range(10), concurrency=MILLION)
-    return max(counts)
-
-
 async def keyed_waiters(count):
     """Microseconds a job, for callers that all wait on one limiter."""
     limit, pick = Limiter(AT_ONCE, per_key=4), random.Random(0).randrange
@@ -88,46 +77,39 @@ async def left_by_a_million_keys(per_key):
 
 async def a_million_queued():
     async with Queue(AT_ONCE, paused=True) as queue:
-        before, tasks = allocated(), len(asyncio.all_tasks())
+        before = allocated()
         for item in range(MILLION):
             queue.add(asyncio_job, item, priority=item % 3)
-        waiting, tasks = allocated() - before, len(asyncio.all_tasks()) - tasks
+        waiting = allocated() - before
         queue.resume()
         await queue.join()
         await anyio.sleep(0.1)
-        return waiting / MILLION, tasks, allocated() - before
+        return waiting / MILLION, allocated() - before
 
 
 def run():
     anyio.run(stream_peak, 1000)  # so that no import is counted
     few, many = traced(stream_peak, MILLION // 10), traced(stream_peak, MILLION)
-    each, tasks, left = traced(a_million_queued)
+    each, left = traced(a_million_queued)
     sizes = [
         ["peak of a stream over 100,000 items", f"{few / 1024:.0f} KiB"],
         ["and over 1,000,000", f"{many / 1024:.0f} KiB ({many / few:.2f}x)"],
-        ["tasks for 10 items at `concurrency=1_000_000`", anyio.run(tasks_for_ten_items)],
         [
-            "left by a million keys, used once each",
-            f"{traced(left_by_a_million_keys, 1) / 1024:.0f} KiB",
-        ],
-        [
-            "and with an `Adaptive` for each",
+            "left by a million keys, each with an `Adaptive` and a rate",
             f"{traced(left_by_a_million_keys, Adaptive()) / 1024:.0f} KiB",
         ],
         [
             "each of a million waiting queue jobs, with its argument and priority",
             f"{each:.0f} bytes",
         ],
-        ["tasks that they take", tasks],
         ["left in the open queue once they have run", f"{left / 1024:.0f} KiB"],
     ]
-    times = [
+    return table(["", "measured"], sizes)
+
+
+def times():
+    rows = [
         *growth("limiter, callers over 1,000 keys", keyed_waiters),
         *growth("queue", queue_operations),
     ]
-    return "\n\n".join(
-        [
-            table(["memory and tasks", "measured"], sizes),
-            table(["time for one", "10,000 waiting", "100,000 waiting", "growth"], times),
-        ]
-    )
+    return table(["time for one", "10,000 waiting", "100,000 waiting", "growth"], rows)

@@ -3,10 +3,9 @@
 import asyncio
 import weakref
 
-import anyio
 import trio
-from bench_core import FLOOR, OURS, with_aioitertools, with_nursery, with_runpool, with_streamable
-from harness import AT_ONCE, race, table, worker_loop
+from bench_core import with_nursery, with_runpool, with_streamable
+from harness import AT_ONCE, race, table
 
 ITEMS, ROUNDS = 20_000, 5
 
@@ -57,81 +56,21 @@ async def with_task_group(job, items):
     return results
 
 
-async def with_task_group_acquiring_first(job, items):
-    semaphore, results = asyncio.Semaphore(AT_ONCE), [None] * len(items)
-
-    async def limited(index, item):
-        try:
-            results[index] = await job(item)
-        finally:
-            semaphore.release()
-
-    async with asyncio.TaskGroup() as tasks:
-        for index, item in enumerate(items):
-            await semaphore.acquire()
-            tasks.create_task(limited(index, item))
-    return results
-
-
-async def tasks_started(backend, contender, job):
-    """Counted from outside, since a job that noted its task would make its worker retire."""
-    started = 0
-
-    class Spawns(trio.abc.Instrument):
-        def task_spawned(self, task):
-            nonlocal started
-            started += 1
-
-    def counted(*args, **options):
-        nonlocal started
-        started += 1
-        return create_task(*args, **options)
-
-    if backend == "trio":
-        trio.lowlevel.add_instrument(Spawns())
-    else:  # not a task factory, under which runpool gives each job a task
-        loop = asyncio.get_running_loop()
-        create_task, loop.create_task = loop.create_task, counted
-    await contender(job, range(ITEMS))
-    return started
-
-
-NURSERY = {"nursery + CapacityLimiter": with_nursery}
-TASK_GROUPS = {
-    "TaskGroup + Semaphore": with_task_group,
-    "TaskGroup + Semaphore, acquired before each task is made": with_task_group_acquiring_first,
-}
+STATE = "keep state by task"
 RACES = [
-    (
-        "wait on a future",
-        "asyncio",
-        waits_on_a_future,
-        {FLOOR: worker_loop, "streamable": with_streamable, "aioitertools": with_aioitertools},
-    ),
-    ("sleep for 1 µs", "trio", sleeps_on_trio, {FLOOR: worker_loop} | NURSERY),
-    ("also keep state by task", "asyncio", keeps_state_on_asyncio, TASK_GROUPS),
-    (
-        "wait on a future, under a task factory",
-        "asyncio",
-        waits_on_a_future,
-        {
-            OURS: under_a_task_factory(with_runpool),
-            "TaskGroup + Semaphore": under_a_task_factory(with_task_group),
-        },
-    ),
-    ("also keep state by task", "trio", keeps_state_on_trio, NURSERY),
+    ("wait on a future", "asyncio", waits_on_a_future, "streamable", with_streamable),
+    (STATE, "asyncio", keeps_state_on_asyncio, "TaskGroup + Semaphore", with_task_group),
+    (STATE, "trio", keeps_state_on_trio, "nursery + CapacityLimiter", with_nursery),
 ]
 
 
+def row(jobs, backend, job, peer, theirs, ours=with_runpool):
+    mine, other = race(backend, {"ours": ours, peer: theirs}, ITEMS, ROUNDS, job=job).values()
+    return [jobs, backend, f"{mine:.1f}", peer, f"{mine / other:.2f}x"]
+
+
 def run():
-    rows = []
-    for jobs, backend, job, others in RACES:
-        contenders = {OURS: with_runpool} | others
-        times = race(backend, contenders, ITEMS, ROUNDS, job=job)
-        for name, contender in contenders.items():
-            tasks = anyio.run(tasks_started, backend, contender, job, backend=backend)
-            figures = f"{times[name]:.1f}", f"{times[name] / times[OURS]:.2f}x", f"{tasks:,}"
-            rows.append([jobs, backend, name, *figures])
-    return table(
-        ["jobs that", "backend", "contender", "µs an item", "relative to runpool", "tasks"], rows
-    )
+    factory = map(under_a_task_factory, (with_task_group, with_runpool))
+    last = "run under a task factory", "asyncio", waits_on_a_future, "TaskGroup + Semaphore"
+    rows = [row(*each) for each in [*RACES, (*last, *factory)]]
+    return table(["jobs that", "backend", "runpool, µs", "beside", "runpool / it"], rows)

@@ -1,4 +1,4 @@
-"""Run the benchmarks, or those named, and write their tables into the docs."""
+"""Run the benchmarks that are in the docs, or those named, and write their tables there."""
 
 import importlib
 import os
@@ -10,32 +10,15 @@ from pathlib import Path
 
 from harness import ROOT
 
-SECTIONS = [
-    "core",
-    "options",
-    "doors",
-    "batches",
-    "ingest",
-    "fair",
-    "workers",
-    "features",
-    "rates",
-    "scale",
+PAGE = ROOT / "docs" / "benchmarks.md"
+# These help to find a regression, and are only printed. After a colon comes the function to call.
+OTHERS = [
     "growth",
     "history",
-    "checkpoint",
-    "blocking",
-    "transport",
-    "hard_batch",
-    "adaptive",
+    "scale:times",
+    "checkpoint:more",
     "adaptive_runs",
-    "adaptive_batches",
-    "adaptive_quotas",
-    "adaptive_nginx",
     "adaptive_http",
-    "threads",
-    "processes",
-    "redis",
     "redis_latency",
 ]
 PACKAGES = (
@@ -57,15 +40,18 @@ def machine():
 
 def write(section, text):
     print(f"{text}\n", flush=True)
-    page = ROOT / "docs" / f"{'adaptive-' * section.startswith('adaptive')}benchmarks.md"
     block = re.compile(rf"(<!-- {section} -->\n).*?(<!-- end -->)", re.DOTALL)
-    filled = block.sub(lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text("utf-8"))
-    page.write_text(filled, "utf-8")
+    filled = block.sub(lambda match: f"{match[1]}{text}\n{match[2]}", PAGE.read_text("utf-8"))
+    PAGE.write_text(filled, "utf-8")
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(SECTIONS):
-        sys.exit(f"no benchmark called {', '.join(unknown)}: choose from {', '.join(SECTIONS)}")
+    named = re.findall(r"<!-- (\w+) -->", PAGE.read_text("utf-8"))
+    sections = [name for name in named if name not in ("machine", "end")]
+    if unknown := set(sys.argv[1:]) - {*sections, *OTHERS}:
+        choices = ", ".join(sections + OTHERS)
+        sys.exit(f"no benchmark called {', '.join(unknown)}: choose from {choices}")
     write("machine", machine())
-    for name in sys.argv[1:] or SECTIONS:
-        write(name, importlib.import_module(f"bench_{name}").run())
+    for name in sys.argv[1:] or sections:
+        module, _, function = name.partition(":")
+        write(name, getattr(importlib.import_module(f"bench_{module}"), function or "run")())

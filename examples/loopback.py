@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class Server(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, respond):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, respond, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.respond = respond
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.lock = threading.Lock()

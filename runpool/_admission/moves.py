@@ -209,7 +209,8 @@ class Moves(Books):
 
     def _end(self, ticket: Ticket, state: str, error: BaseException | None, now: float) -> None:
         submitter, total = ticket.submitter, self.total
-        ticket.state, ticket.error, ticket.task, ticket.failures = state, error, None, None
+        ticket.error, ticket.task, ticket.failures = error, None, None
+        ticket.state = state  # last, since the job's own thread may be looking
         if submitter.expiries and ticket in submitter.expiries:
             self.timers.cancel(submitter.expiries.pop(ticket))
         if ticket.key_state is not None:

@@ -88,7 +88,10 @@ class Scheduler(Moves):
     # Which event loop it serves
 
     def claim(self) -> None:
-        """Move to the running loop if need be, and keep other threads' away until `unclaim`."""
+        """Move to the running loop if need be, and keep other threads away until `unclaim`.
+
+        That is their loops and, on a blocking limiter, their visits.
+        """
         visits = self.visits
         if (self.total.active or self.claims) and visits is None and self.loop.is_current():
             self.claims += 1  # while we are using it, no other thread can be moving it

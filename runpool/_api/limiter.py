@@ -209,7 +209,7 @@ def scheduler_of(limiter: object) -> Scheduler | None:
 
 
 class Limiter(BaseLimiter):
-    """Limits how many jobs run at once, and how often they start.
+    """Use one when several callers must share a limit on how many jobs run, or how often.
 
     ::
 

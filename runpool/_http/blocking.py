@@ -52,11 +52,11 @@ class Limited(Rules):
                 response.stream = self._body(job, response.stream)
             exchange.handed_over()
             return response
-        except Exception as error:
+        except BaseException as error:
+            job.give_up()  # it is over, unless a signal's handler has raised
+            if not isinstance(error, Exception):
+                raise
             return exchange.last_reply(error)
-        except BaseException:
-            job.give_up()
-            raise
         finally:
             if exchange.unclosed is not None:
                 exchange.unclosed.close()

@@ -332,6 +332,8 @@ class Pushback:
 
     def adapt(self, scope: Scope, now: float) -> None:
         circuit = self._circuit(scope)
+        if circuit.tuning is not None and circuit.tuning.adaptive is scope.adaptive:
+            return  # a batched function is back after being idle
         circuit.tuning = None
         circuit.forget_quotas(now)
         for key in list(self._scheduler.keys.states.values()) if scope is self._total else ():

@@ -38,7 +38,7 @@ class Batcher:
         self.scheduler, self._size, self._wait = callers.scheduler, size, wait
         self._max_cost = max_cost
         self._filling: dict[Hashable, SharedCall] = {}  # by key
-        self._batches = 0  # that have callers
+        self._batches = 0  # how many are unfinished
         if not options.computed:
             self._check_cost(options.cost or {}, self._bounds_for(options.key))
 
@@ -62,17 +62,17 @@ class Batcher:
 
     def _join(self, item: object) -> Caller:
         """If the item's key or cost is at fault, this raises, and no batch has been touched."""
-        options, loop = self.options, self.scheduler.loop
+        options = self.options
         key, cost = options.key, options.cost
         for name, _, fn, check in options.computed:
             value = check(checks.call(name, fn, item))
             key, cost = (value, cost) if name == "key" else (key, value)
-        if self._batches and not loop.is_current():
+        batch, ahead = self._filling.get(key), None
+        if self._batches and not self.scheduler.loop.is_current():
             raise RuntimeError(
                 "this batched function is in use by another event loop or thread: make one for "
                 "each, or have threads map over it with runpool.sync"
             )
-        batch, ahead = self._filling.get(key), None
         bounds = self._bounds_for(key) if batch is None else batch.bounds
         if cost or bounds:
             self._check_cost(cost := cost or {}, bounds)
@@ -151,7 +151,7 @@ class Batcher:
     # Maps over it
 
     def enough(self) -> float:
-        """How many items at once fill every call, and one more for the next free slot."""
+        """How many items a map must run at once to fill every call, and one batch that waits."""
         submitter, limits = self.callers.submitter, self.scheduler.limits
         calls = submitter.cap_under(limits.cap) if submitter.follows_limiter else submitter.cap
         calls = min(calls, max(limits.cap, 1))
@@ -159,7 +159,7 @@ class Batcher:
         return self._size * (1 + (calls if calls < math.inf else MOST_WAITING)) + for_keys
 
     def refit(self, job: JobRecord | None) -> None:
-        """If `job` is that of a map over us, have the map follow a limit that has moved."""
+        """If `job` belongs to a map over this function, bring that map's default up to date."""
         if job is not None and enough_for(job.fn) == self.enough:
             is_ours = job.scheduler.loop is self.scheduler.loop
             if is_ours and job.submitter.ceiling not in (None, enough := self.enough()):

@@ -67,10 +67,11 @@ class Call(JobRecord):
 
     def on_released(self) -> None:
         outer: Any = self.outer
+        rejoin = partial(self.scheduler.rejoin, self)
         if self.state == HELD and outer in outer.submitter.away:
-            outer.scheduler.come_back(outer, lambda _: self.scheduler.rejoin(self))
+            outer.scheduler.come_back(outer, lambda _: self.scheduler.post(rejoin))
         else:
-            self.scheduler.rejoin(self)
+            rejoin()
 
     def belong_to(self, maker: JobRecord, index: int | None) -> None:
         """For a request, which `maker` makes while it stands for the item at `index`."""
@@ -196,7 +197,7 @@ class Callers:
             job.waker = scheduler.loop.waker()
             if outer is not None:
                 caller, source = outer[0], outer[0].submitter
-                job.outer = caller.outer if source.is_direct else caller
+                job.outer = caller.in_map_or_queue
                 job.lends_place = source.maps_a_wrapper and caller.scheduler.loop is scheduler.loop
                 if exchange is not None:
                     job.belong_to(*outer)

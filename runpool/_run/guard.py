@@ -358,13 +358,14 @@ class _AsyncioGuard(Guard):
             self._grace_timer = self.task.get_loop().call_at(when, self._give_up)
 
     def _give_up(self) -> None:
-        logger.warning(
-            "a cancelled job in task %r has used up the time for its clean-up: "
-            "from now on, each of its awaits raises unless it is shielded",
-            self.task.get_name(),
-        )
         self._outer.cancel_scope.cancel()
         self._enter(_Phase.OVER, screen=False)
+        if self._task_info.has_pending_cancellation():  # else it is in a shield, and may go on
+            logger.warning(
+                "a cancelled job in task %r has used up the time for its clean-up: "
+                "from now on, each of its awaits raises unless it is shielded",
+                self.task.get_name(),
+            )
 
 
 def _is_cleaning_up(link: Any) -> bool:

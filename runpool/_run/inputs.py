@@ -70,7 +70,7 @@ class AsyncReader:
         self.task: Task = None
         self.asked = 0  # workers that are in `ask`
         self.fetched: deque[tuple[int, Any]] = deque()  # items that were read for those
-        self.is_parked = False  # whether it could read at once, and is not waiting for the input
+        self.is_parked = False  # whether it waits to be needed, and not for the input
         self._waker = pool.loop.waker()
         self._pool, self._items = pool, items
         self._wants_more, self._on_item, self._on_end = wants_more, on_item, on_end
@@ -96,9 +96,11 @@ class AsyncReader:
             pass
         finally:
             self.asked -= 1
+            if not self.asked and self._wants_more():  # a slot has come free meanwhile
+                self._waker.wake()
 
     def hand_in(self, *, but_for: int) -> None:
-        """Submit the fetched items in the ordinary way, but for that many."""
+        """Submit the fetched items as new jobs, leaving `but_for` for the workers in `ask`."""
         while len(self.fetched) > but_for:
             self._on_item(*self.fetched.popleft())
 

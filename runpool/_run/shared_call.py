@@ -29,6 +29,7 @@ from .._base.raising import reraise, stray
 from .._values.retry import is_to_split
 from .attempt import is_counted_as_trouble
 from .callers import Call
+from .job import JobRecord, running
 from .stepping import awaited
 
 if TYPE_CHECKING:
@@ -36,12 +37,23 @@ if TYPE_CHECKING:
 
 
 class Caller:
-    __slots__ = ("batch", "cost", "error", "item", "own_task", "traceback", "value", "waker")
+    __slots__ = (
+        "batch",
+        "cost",
+        "error",
+        "inside",
+        "item",
+        "own_task",
+        "traceback",
+        "value",
+        "waker",
+    )
 
     batch: SharedCall | None  # None once it has its answer, or has left
     item: object
     cost: Mapping[str, float] | None
     own_task: Task
+    inside: tuple[JobRecord, int | None] | None  # the job that it calls from, if any
     waker: Waker
     value: Any
     error: BaseException | None
@@ -63,7 +75,8 @@ class SharedCall:
         wait: float,
         ahead: SharedCall | None,
     ) -> None:
-        """It is ready after `wait`, but unless it is full, not while `ahead` waits for a slot."""
+        """It is submitted once it is full. Else that is after `wait` seconds, but not before
+        `ahead`, its key's previous batch, has started."""
         batcher.batch_made()
         self.key, self.bounds, self._cost = key, bounds, dict(cost or {})
         self.callers: dict[Caller, None] = {}
@@ -86,7 +99,8 @@ class SharedCall:
     def add(self, item: object, cost: Mapping[str, float] | None) -> Caller:
         caller, loop = Caller(), self._loop
         caller.item, caller.cost, caller.error = item, cost, None
-        caller.own_task, caller.waker = loop.task(), loop.waker()
+        caller.own_task, caller.inside = loop.task(), running.get()
+        caller.waker = waits.waker_for(loop, caller.own_task)
         caller.batch, self.callers[caller] = self, None
         self._host = self._host or caller
         return caller
@@ -120,6 +134,8 @@ class SharedCall:
             options.cost = self._batcher.charge_for(self._cost) if self._cost else None
             self._host.waker.wake()
             self._job = self._batcher.callers.submit(options, True, self._call)
+            if self._loop.waits and self._job.state in PENDING:
+                waits.review(self._loop, [each.own_task for each in self.callers])
 
     # Waiting
 
@@ -157,6 +173,9 @@ class SharedCall:
     async def _attempt_in_child(self, host: Caller, job: Call) -> None:
         cancellation = None
         self._is_attempting, job.waker = True, host.waker
+        # If any caller is in a map or queue, the call waits out an outage as that job would.
+        outers = (each.inside[0].in_map_or_queue for each in self.callers if each.inside)
+        job.outer = next(filter(None, outers), None)
         if host.own_task in self._loop.held:
             self._loop.waits[host.own_task] = self._can_finish, self._stop
         try:
@@ -168,6 +187,7 @@ class SharedCall:
                         await host.waker.wait()
                 except BaseException as error:
                     cancellation = error  # raised below, or it would come out in a group
+                    tasks.cancel_scope.shield = True  # this wait is no clean-up that has overrun
                     self.leave(host)
             reraise(cancellation)
         finally:
@@ -185,7 +205,8 @@ class SharedCall:
         callers = self._batcher.callers
         with anyio.CancelScope(shield=True):
             try:
-                if self._scheduler.confirm(job) and job.state == GRANTED:  # else the host waits on
+                # If the grant has been taken back, the host goes back to waiting.
+                if self._scheduler.confirm(job) and job.state == GRANTED:
                     job.context = copy_context()
                     await callers.begin(job, yields=False)
                     await callers.attempt(job, is_guarded=True)
@@ -246,7 +267,7 @@ class SharedCall:
             return
         if callers and (job is None or job.state not in ENDED):
             if self._host is None:
-                self._host = next(reversed(callers))  # the latest is the last to time out
+                self._host = next(reversed(callers))  # the newest is the least likely to time out
                 self._host.waker.wake()
             return
         self._stop_filling()
@@ -280,7 +301,7 @@ class SharedCall:
                 self._fail(
                     caller, JobCancelled("its batch was stopped") if error is None else error
                 )
-                if not isinstance(error, Exception):  # one exit request is enough
+                if not isinstance(error, Exception):  # such as SystemExit, which one caller gets
                     error = None
 
     def _fail(self, caller: Caller, error: BaseException) -> None:

@@ -35,7 +35,7 @@ _RETURNED = object()  # what `_call_each` yields in place of a request when a jo
 
 # Is given a job that has returned, and whether it ever waited. Gives the next to run, if any.
 NextJob = Callable[[Any, bool], JobRecord | None]
-# Is given the same job first. May give something to await, after which there is a next item.
+# Is called before that. May give an awaitable, in which an async input can supply the next item.
 Fetch = Callable[[Any], Awaitable[None] | None]
 
 

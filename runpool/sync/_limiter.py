@@ -328,7 +328,7 @@ class Slot:
 
 
 class Limiter(BaseLimiter[api.Limiter]):
-    """Limits how many jobs run at once, and how often they start, over any number of threads.
+    """Use one when several threads must share a limit on how many jobs run, or how often.
 
     ::
 

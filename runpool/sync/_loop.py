@@ -264,7 +264,7 @@ class Process:
 
     def __init__(self, parent: Process | None) -> None:
         self.lock = threading.RLock()
-        self.never_visit = {threading.main_thread().ident}  # and the loop's thread
+        self.never_visit = {threading.main_thread().ident}  # the loop's thread joins it there
         self.visitors: set[int] = set()  # the threads that are taking a step: see `_visits.py`
         self._loop: LoopThread | None = None
         # Were the parent's loop collected here, it would close sockets that the parent still uses.

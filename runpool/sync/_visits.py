@@ -1,4 +1,4 @@
-"""Lets a thread take its own step in a limiter's scheduler, when the loop has no business there.
+"""Lets a thread call a limiter's scheduler itself, while the loop's thread is not using it.
 
 To have the loop's thread take a step, and wait for it, costs ten times what the step does. But the
 scheduler cannot simply be locked. A step may wake a task or call a subscriber, which only the
@@ -15,6 +15,7 @@ The lock covers a visit and the start of a claim, and no user's code runs under 
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from threading import RLock, get_ident
@@ -28,6 +29,15 @@ from ._loop import LoopThread, this_process
 R = TypeVar("R")
 
 _MOMENT = 50e-6  # seconds, in which a visit that was interrupted can end
+
+
+def _is_stack_nearly_full() -> bool:
+    """A `RecursionError` would leave a step half taken, as a signal would."""
+    try:
+        sys._getframe(sys.getrecursionlimit() - 100)
+    except ValueError:
+        return False
+    return True
 
 
 class Visits:
@@ -49,6 +59,7 @@ class Visits:
             or thread in process.visitors  # the collector has run a finalizer during a step
             or self._posted
             or process is not this_process()
+            or _is_stack_nearly_full()
         ):
             return False
         # To wait in line for the lock would make it pass from one sleeping thread to the next,
@@ -61,7 +72,7 @@ class Visits:
                 scheduler.claims
                 or scheduler.reporter.listening
                 or scheduler.loop is NO_LOOP
-                or scheduler.limits.answers_later  # their tasks make no claims
+                or scheduler.limits.answers_later  # Redis's tasks use it without a claim
             ):
                 return False
             self.is_on = True

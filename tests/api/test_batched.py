@@ -233,6 +233,37 @@ async def test_callers_who_hold_every_slot_that_their_batch_needs_get_deadlock(c
     assert idle(limit)
 
 
+async def test_a_deadlock_is_seen_if_the_batchs_first_caller_holds_nothing(clock):
+    limit = Limiter(1)
+    one = batched(Calls(), 10, limiter=limit)
+    with anyio.fail_after(9):
+        async with background() as tasks:
+            await tasks.start("first", one, 0)
+            await tasks.start("holder", limit.run, lambda: one(1))
+    assert type(tasks.errors["holder"]) is Deadlock
+
+
+async def test_a_caller_that_has_just_been_cancelled_is_part_of_no_deadlock(clock):
+    calls_limit, other = Limiter(1), Limiter(1)
+    one = batched(Calls(), 2, limiter=calls_limit)
+    async with background() as tasks, calls_limit:
+        await tasks.start("first", one, 0)
+        await tasks.start("holder", other.run, one, 1)
+        tasks.scopes["holder"].cancel()
+        async with other:
+            pass
+    assert not tasks.errors
+
+
+async def test_an_adaptive_remembers_its_limit_while_the_function_is_idle(clock):
+    one, took = batched(Calls(), 2, concurrency=Adaptive(max=64), limiter=Limiter()), []
+    for _ in range(4):
+        began = now()
+        await map_concurrent(one, range(256))
+        took.append(now() - began)
+    assert took[-1] < took[0] / 2
+
+
 # Results and errors
 
 
@@ -376,6 +407,18 @@ async def test_batches_wait_out_an_outage_under_a_map(clock):
 
     one = batched(call, 10, concurrency=Adaptive(max=4), retry=Retry())
     assert await map_concurrent(one, range(1000)) == list(range(1000))
+
+
+async def test_a_maps_items_wait_out_an_outage_whoever_shares_their_batch(clock):
+    async def call(items):
+        if now() < 8:
+            raise status(503)
+        return items
+
+    one = batched(call, 100, limiter=Limiter(breaker=Breaker()), retry=Retry())
+    async with background() as tasks:
+        await tasks.start("a direct caller", one, -1)
+        assert await map_concurrent(one, range(50)) == list(range(50))
 
 
 # With the rest of runpool

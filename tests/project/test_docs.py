@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import pydoc
 import re
 import subprocess
@@ -11,16 +12,29 @@ from pathlib import Path
 import anyio
 import httpx
 import pytest
+from hard_server import completion
+from loopback import serve
 
 import runpool
 from runpool.redis import RedisLimiter
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    """Each snippet, and the output that is shown straight after it, if any."""
+    pattern = r"^```python\n(.*?)^```\n(?:\n```(?:text|console)\n(.*?)^```)?"
+    return re.findall(pattern, page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def printed_by(program, folder, *args, **settings):
+    (folder / "program.py").write_text(program, "utf-8")
+    command, env = [sys.executable, "program.py", *args], os.environ | {"no_proxy": "*"} | settings
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
 
 
 @pytest.fixture
@@ -34,23 +48,69 @@ def redis_url(page, request):
     return request.getfixturevalue("redis").url if page.stem == "redis" else None
 
 
-def test_the_readmes_program(urls):
-    (program,) = blocks(PAGES[0])
-    printed = subprocess.check_output([sys.executable, "-c", program, *urls], text=True)
-    assert printed.splitlines() == [f"200 {url}" for url in urls]
+def test_the_readmes_first_program(server, tmp_path):
+    program, shown = blocks(README)[0]
+    command, _, output = shown.replace("https://", f"{server.url}/").partition("\n")
+    assert printed_by(program, tmp_path, *command.split()[3:]) == output
+
+
+def test_the_readmes_unattended_batch(tmp_path):
+    def respond(_, body):
+        asked.append(body)
+        return 200, completion("hi"), {"Content-Type": "application/json"}
+
+    program, asked = blocks(README)[1][0], []
+    (tmp_path / "prompts.txt").write_text("one\ntwo")
+    with serve(respond) as api:
+        settings = {"OPENAI_BASE_URL": api.url, "OPENAI_API_KEY": "unused"}
+        for _ in range(2):
+            assert printed_by(program, tmp_path, "prompts.txt", **settings) == "Value('hi')\n" * 2
+    assert len(asked) == 2
+
+
+def tutorial_steps():
+    """A step's program is all the blocks so far that run nothing, and then its own."""
+    text, first_lines, steps = TUTORIAL.read_text("utf-8"), "", []
+    for kind, block in re.findall(r"^```(python|text)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        if kind == "text":
+            steps[-1][1].append(block)
+        elif "anyio.run" in block:
+            steps.append((first_lines + block, []))
+        else:
+            first_lines += block
+    return steps
+
+
+@pytest.mark.parametrize("step", range(len(tutorial_steps())))
+def test_the_tutorial_prints_what_it_shows(step, tmp_path):
+    program, outputs = tutorial_steps()[step]
+    command = [sys.executable, ROOT / "examples" / "practice_server.py", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            program = program.replace("http://127.0.0.1:8000", server.stdout.readline().strip())
+            assert outputs and [printed_by(program, tmp_path) for _ in outputs] == outputs
+        finally:
+            server.kill()
+
+
+WITH_SNIPPETS = [page for page in PAGES if blocks(page) and page not in (README, TUTORIAL)]
 
 
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page)], ids=lambda p: p.stem)
-def test_every_snippet_runs(backend, page, urls, redis_url, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.stem)
+def test_every_snippet_runs_and_prints_what_it_shows(
+    backend, page, urls, redis_url, tmp_path, monkeypatch, capsys
+):
     async def main():
         async with httpx.AsyncClient() as client:
             names = {"anyio": anyio, "httpx": httpx, "runpool": runpool}
             names |= {"client": client, "urls": urls, "redis_url": redis_url}
-            for block in blocks(page):
+            for block, shown in blocks(page):
                 code = compile(block, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
                 if (running := eval(code, names)) is not None:
                     await running
+                printed = capsys.readouterr().out
+                assert not shown or printed.strip() == shown.strip()
 
     monkeypatch.chdir(tmp_path)
     anyio.run(main, backend=backend)
@@ -63,7 +123,14 @@ def test_links(page):
         assert found.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", found.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ]
+
+
+def test_the_index_leads_to_every_page():
+    linked = set(re.findall(r"\]\(([\w-]+\.md)", (ROOT / "docs" / "index.md").read_text("utf-8")))
+    assert linked | {"index.md"} == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
 def public_callables():

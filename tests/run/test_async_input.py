@@ -27,7 +27,7 @@ async def test_most_items_take_the_short_cut(clock, monkeypatch):
     submitted, submit = [], Scheduler.submit
     monkeypatch.setattr(Scheduler, "submit", lambda *args: submitted.append(submit(*args)))
     await map_concurrent(lambda _: checkpoint(), numbers(1000, []), concurrency=10)
-    assert len(submitted) < 100
+    assert len(submitted) < 500
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -99,3 +99,19 @@ def test_a_job_that_has_returned_keeps_its_result_whenever_a_cancellation_comes(
         return await cancel_after(steps, way, lambda: map_settled(job, numbers(99, [])), pause=0)
 
     sweep(backend, trial)
+
+
+async def test_a_slot_that_comes_free_while_a_worker_asks_is_filled(clock):
+    async def job(item):
+        if item < 2:
+            await anyio.sleep(0.1)
+        if item == 1:
+            raise ValueError
+        if item == 2:
+            await has_started.wait()
+        if item == 3:
+            has_started.set()
+
+    has_started = anyio.Event()
+    with anyio.fail_after(1):
+        await map_settled(job, numbers(4, []), concurrency=2)

@@ -190,7 +190,7 @@ async def test_a_job_that_swallows_its_cancellation_ends_after_ten_seconds(
 
     await way(job, Limiter())
     assert (cancelled, now()) == ([1, 11, 11], 16)
-    assert len(caplog.records) == (2 if way is through_nested_calls else 1)
+    assert len(caplog.records) == 1
     assert "clean-up" in caplog.text
     assert asyncio.current_task().cancelling() == 0
 

@@ -120,6 +120,14 @@ async def test_an_items_timeout_in_a_map_harms_no_other(clock):
     assert (type(first.error), [each.value for each in others]) == (TimeoutError, [-1, -2])
 
 
+async def test_a_host_that_waits_long_for_the_others_is_not_warned_about(clock, caplog):
+    one = batched(Calls(seconds=60), 2, wait=5)
+    async with background() as tasks:
+        await tasks.start("host", map_settled, one, [0], timeout=2)
+        assert await one(1) == -1
+    assert not caplog.records
+
+
 async def test_a_cancelled_call_may_await_its_clean_up_on_asyncio(asyncio_clock):
     async def call(items):
         try:

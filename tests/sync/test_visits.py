@@ -180,3 +180,15 @@ def test_a_soak_in_which_visits_and_the_loop_take_turns(threads, steps, cap):
     counts = limit.statistics()
     assert (counts.succeeded, counts.active, counts.pending) == (jobs, 0, 0)
     assert max(calls) <= cap and len(set(steps)) > 1
+
+
+def test_runaway_recursion_loses_no_slot(threads):
+    def recurse():
+        with limit:
+            pass
+        recurse()
+
+    limit = used(sync.Limiter(1))
+    with pytest.raises(RecursionError):
+        threads.submit(recurse).result()
+    assert (limit.active_count, limit.pending_count) == (0, 0)
