@@ -12,7 +12,7 @@ from hard_server import trial
 
 USUAL = ROOT / "benchmarks" / "usual_stack.py"
 BATCH = ROOT / "tests" / "support" / "sdk_batches.py"
-EXAMPLE = ROOT / "examples" / "hard_batch.py"
+EXAMPLE = ROOT / "examples" / "prompts.py"
 CONTENDERS = {
     "runpool, with a transport": [EXAMPLE],
     "the same, and no quota headers": [EXAMPLE],

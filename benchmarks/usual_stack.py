@@ -1,4 +1,4 @@
-"""examples/hard_batch.py with a semaphore, aiolimiter, tenacity and a file of answers."""
+"""examples/prompts.py with a semaphore, aiolimiter, tenacity and a file of answers."""
 
 import asyncio
 import json

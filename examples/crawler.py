@@ -1,51 +1,77 @@
-"""Crawl two small sites: pages add pages, shallow ones first, two at a time for each host."""
+"""Crawl the given sites politely, and print each page's status or error.
 
-import re
-import time
+python crawler.py --pages 500 https://example.com/ https://example.org/
+
+It does not read robots.txt, so give it sites that you may crawl.
+"""
+
+import argparse
+from contextlib import suppress
+from html.parser import HTMLParser
 
 import anyio
 import httpx
-from loopback import serve
 
-from runpool import Limiter, Queue, Retry
+from runpool import Breaker, Limiter, Queue, Rate, Retry, check_response
+
+HEADERS = {"User-Agent": "runpool-example-crawler"}
 
 
-async def crawl(start):
-    seen, pages = {start}, {}
-    retry = Retry(on=httpx.HTTPError)
+class Links(HTMLParser):
+    """Collects the absolute URL of each link in a page."""
+
+    def __init__(self, url):
+        super().__init__()
+        self.base, self.urls = url, []
+
+    def handle_starttag(self, tag, attributes):
+        href = dict(attributes).get("href")
+        with suppress(httpx.InvalidURL, ValueError):  # one broken link must not cost the page
+            if href and tag == "base":
+                self.base = self.base.join(href.strip())
+            elif href and tag == "a":
+                self.urls.append(self.base.join(href.strip()))
+
+
+async def crawl(starts, max_pages, rate, patience):
+    hosts, seen = {url.netloc for url in starts}, set()
+    pace = Rate(rate, smooth=True)
+    limit = Limiter(per_key=2, per_key_rate=pace, breaker=Breaker(give_up=patience))
+
+    def add(url):
+        url = url.copy_with(raw_path=url.raw_path, fragment=None)  # an empty path becomes "/"
+        if url.netloc in hosts and url not in seen and len(seen) < max_pages:
+            seen.add(url)
+            queue.add(visit, url, id=str(url), key=url.netloc.decode())
+
+    async def visit(url):
+        links = Links(url)
+        async with client.stream("GET", url) as response:
+            if response.next_request:  # a redirect is a link, and obeys the same rules
+                links.urls.append(response.next_request.url)
+            elif "html" in check_response(response).headers.get("Content-Type", ""):
+                await response.aread()
+                links.feed(response.text)
+        print(url, response.status_code)
+        for link in links.urls:
+            add(link)
+
+    def report(job, error):
+        print(job.id, type(error).__name__, str(error).partition("\n")[0])
+
     async with (
-        httpx.AsyncClient(trust_env=False) as client,
-        Queue(8, limiter=Limiter(per_key=2), timeout=10, retry=retry) as queue,
+        httpx.AsyncClient(headers=HEADERS, timeout=None) as client,
+        Queue(32, limiter=limit, timeout=30, retry=Retry(), on_error=report) as queue,
     ):
-
-        def add(url, depth):
-            queue.add(visit, url, depth, key=httpx.URL(url).netloc, priority=-depth)
-
-        async def visit(url, depth):
-            pages[url] = (await client.get(url)).raise_for_status().text
-            for link in re.findall(r'href="(.*?)"', pages[url]):
-                if link not in seen:
-                    seen.add(link)
-                    add(link, depth + 1)
-
-        add(start, 0)
-    return pages
-
-
-def respond(path):
-    """Page n links to the first page and to three more. Some fail the first time."""
-    time.sleep(0.03)
-    page = int(path.removeprefix("/"))
-    if page % 10 == 5 and page not in stumbled:
-        stumbled.add(page)
-        return 503, "try again", {}
-    links = [n for n in (0, 3 * page + 1, 3 * page + 2, 3 * page + 3) if n < 40]
-    return 200, "".join(f'<a href="{sites[n % 2].url}/{n}">' for n in links), {}
+        for url in starts:
+            add(url)
 
 
 if __name__ == "__main__":
-    with serve(respond) as first, serve(respond) as second:
-        sites, stumbled = [first, second], set()
-        pages = anyio.run(crawl, f"{first.url}/0")
-    print(f"{len(pages)} pages, {len(stumbled)} of them retried")
-    print(f"most at once on each host: {[site.most_at_once for site in sites]}")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("urls", nargs="+", type=httpx.URL)
+    parser.add_argument("--pages", type=int, default=1000, help="the most URLs to visit")
+    parser.add_argument("--rate", type=float, default=2, help="requests a second, for each host")
+    parser.add_argument("--patience", type=float, default=60, help="seconds for a host to recover")
+    args = parser.parse_args()
+    anyio.run(crawl, args.urls, args.pages, args.rate, args.patience)

@@ -78,7 +78,7 @@ def test_killed_again_and_again_it_repeats_no_more_than_were_running(tmp_path):
     assert worst <= 8
 
 
-def test_the_example_is_killed_halfway_and_resumes(tmp_path, monkeypatch):
+def test_a_blocking_script_is_killed_halfway_and_resumes(tmp_path, monkeypatch):
     def respond(request):
         asked[prompt := request.rpartition("=")[2]] += 1
         if len(asked) >= 100:
@@ -93,7 +93,7 @@ def test_the_example_is_killed_halfway_and_resumes(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("no_proxy", "*")
     with serve(respond) as server:
-        command = [sys.executable, ROOT / "examples/resumable_prompts.py", prompts, server.url]
+        command = [sys.executable, ROOT / "tests/support/resumable_prompts.py", prompts, server.url]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as first:
             assert halfway.wait(60)
             first.kill()

@@ -1,6 +1,6 @@
 """Prompts through the OpenAI SDK, with no limit named. Kill it at any time, and run it again.
 
-OPENAI_API_KEY=... MODEL=... python hard_batch.py prompts.txt > answers.jsonl
+OPENAI_API_KEY=... MODEL=... python prompts.py prompts.txt > answers.jsonl
 """
 
 import json

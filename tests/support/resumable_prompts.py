@@ -1,6 +1,6 @@
-"""Send each line of a JSONL file to a server. Kill it whenever you like, and run it again.
+"""A blocking batch with a checkpoint, for a test to kill: it sends each line of a JSONL file.
 
-python resumable_prompts.py prompts.jsonl http://localhost:8000 > answers.jsonl
+python resumable_prompts.py prompts.jsonl URL > answers.jsonl
 """
 
 import json
