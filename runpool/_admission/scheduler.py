@@ -18,7 +18,7 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from functools import partial
 from threading import Lock
 from typing import Any
@@ -363,6 +363,11 @@ class Scheduler(Moves):
         else:
             ticket.submitter.on_changed(ticket)
         self._commit(now)
+
+    def give_key(self, ticket: Ticket, key: Hashable) -> None:
+        """Give a key to a RUNNING ticket that has none, whose attempt is about to `finish`."""
+        ticket.key, ticket.key_state = key, (key_state := self.keys.join(key))
+        key_state.tickets[ticket] = None
 
     def reprice(self, ticket: Ticket, cost: Mapping[str, float] | None) -> bool:
         """Change what a ticket will cost. Return False if its present cost is being charged."""

@@ -273,18 +273,20 @@ class Pushback:
         loans, has_succeeded = self._scheduler.loans, state == SUCCEEDED
         has_lent = ticket in loans  # then its requests speak for it
         # But a job that has failed before may get as far as its failing request each time. So the
-        # limiter waits for the job itself to succeed.
+        # limiter, and the job's key, wait for the job itself to succeed.
         job = ticket if has_lent else ticket.lender if ticket.lender in loans else None
         is_repeat = job is not None and job.failures is not None
         speaks_for_all = has_lent == is_repeat
+        speaks_for_key = speaks_for_all or job is None or job.key_state is not ticket.key_state
         if has_succeeded:
-            self._note_served(ticket, speaks_for_all)
+            self._note_served(ticket, speaks_for_all, speaks_for_key)
         for circuit in reversed(self._circuits(ticket)):
             is_own = circuit.scope is (ticket.submitter if has_lent else ticket.key_state)
             if (tuning := circuit.tuning) is not None:
                 is_timed = has_succeeded and (is_own or not has_lent)
                 tuning.served(ticket, now) if is_timed else tuning.drop(ticket)
-            if has_succeeded and (speaks_for_all or is_own or circuit.probe is ticket):
+            speaks = speaks_for_all or (is_own and (has_lent or speaks_for_key))
+            if has_succeeded and (speaks or circuit.probe is ticket):
                 circuit.served(ticket.call_number, now)
             if circuit.waiting or circuit.is_troubled:
                 circuit.ended(ticket, now)
@@ -296,8 +298,9 @@ class Pushback:
             )
             own.set_aside(ticket, now)
 
-    def _note_served(self, ticket: Ticket, speaks_for_all: bool = True) -> None:
-        for scope in (ticket.key_state, ticket.submitter, self._total if speaks_for_all else None):
+    def _note_served(self, ticket: Ticket, for_all: bool = True, for_key: bool = True) -> None:
+        key, total = ticket.key_state if for_key else None, self._total if for_all else None
+        for scope in (key, ticket.submitter, total):
             if scope is not None and ticket.call_number > scope.served:
                 scope.served = ticket.call_number
         if ticket.key is not None:

@@ -7,7 +7,7 @@ two share, see `Moves._lend`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -24,6 +24,7 @@ class Requests:
         self.job, self.index = job, job.index
         # If the latest has met the server's trouble for good, or been turned away: its failures.
         self.failures: Failures | None = None
+        self.failed_key: Hashable = None  # that request's
         self._history: Failures | None = None  # the same, for the request that may repeat it
         self._live: list[Any] = []
         self._latest: Any = None  # that has begun
@@ -45,8 +46,9 @@ class Requests:
             self.failures.was_given_up = True
         self.review()
 
-    def has_failed(self, failures: Failures) -> None:
+    def has_failed(self, failures: Failures, key: Hashable) -> None:
         self.failures = self._history = failures
+        self.failed_key = key
 
     def review(self) -> None:
         """Stop the job's timeout while all of its requests are in line. Any thread may call."""

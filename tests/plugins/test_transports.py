@@ -497,7 +497,7 @@ def test_the_manuals_recipes(library, monkeypatch):
         async with aiohttp.ClientSession() as names["session"]:
             return await names["fetch"](url)
 
-    page = (Path(__file__).parents[2] / "docs" / "http.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "replies.md").read_text("utf-8")
     recipe = re.findall(r"```py\n(.*?)```", page, re.DOTALL)[library == "requests"]
     limit = (sync.Limiter if library == "requests" else Limiter)(per_key=1)
     names = {"limit": limit, "runpool": runpool, "requests": requests}

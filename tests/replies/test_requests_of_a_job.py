@@ -354,3 +354,13 @@ async def test_jobs_may_go_on_to_each_others_keys(clock):
     async with Api().through(limit := Limiter(9, per_key=1)) as post:
         await for_each(job, ["ab", "ba"], limiter=limit, key=lambda hosts: f"{hosts[0]}:80")
     assert now() == pytest.approx(2)
+
+
+@pytest.mark.parametrize("shares_limiter", [True, False])
+async def test_one_hosts_outage_loses_no_job_that_has_no_key(clock, shares_limiter):
+    api = Api(lambda host, _: 502 if host == "b" and 2 < now() < 10 else 200, seconds=0.1)
+    limit = Limiter(Adaptive(max=8))
+    options = {"limiter": limit} if shares_limiter else {"concurrency": 8}
+    async with api.through(limit) as post:
+        job = lambda item: post(item, "a" if item % 20 else "b")  # noqa: E731
+        assert not failed(await map_settled(job, range(1000), retry=Retry(), **options))
