@@ -40,7 +40,8 @@ def members(kind: type, program: Program) -> dict[str, Any]:
         if type(member) not in (GetSetDescriptorType, MemberDescriptorType):
             found[name] = member
     if is_enum:
-        found |= {k: v._value_ for k, v in class_attribute(kind, "_member_map_").items()}
+        values = {k: v._value_ for k, v in class_attribute(kind, "_member_map_").items()}
+        found |= values | {"the order of its members": list(values)}
     for name, about in _fields(kind).items():
         found[name] = about.get("default")
         found[f"the field {name} is"] = [about.get(each) for each in _ABOUT_A_FIELD]

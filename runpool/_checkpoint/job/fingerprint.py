@@ -155,6 +155,8 @@ class _Walk:
         parts = [joined(label, digest) for label, digest in sorted(found)]
         if scope.others:
             parts.append(self._setting("the job's arguments", None, scope.others))
+        if extra := [name for name in bound.kwargs if name not in parameters(function.__code__)]:
+            parts.append(self._setting("the job's keywords", None, extra))  # `**kwargs` is a dict
         if named & {"globals", "eval"}:
             parts.append(self._note("globals()", settings.of_namespace(function.__globals__)))
         return joined("own", code, *parts)
@@ -173,10 +175,11 @@ class _Walk:
         value, rest = places[-1].value, path.steps[len(places) - 1 :]
         if rest and rest[0].key in self._writes.keys_of(value):  # it is not there yet
             return label, NOTHING
-        return label, self._setting(label, names[-1], value)
+        only_looked_up = bool(rest) and (not rest[0].is_attribute or rest[0].key == "get")
+        return label, self._setting(label, names[-1], value, only_looked_up)
 
-    def _setting(self, label: str, name: object, value: Any) -> bytes:
-        digest = self._settings.named(name, value)
+    def _setting(self, label: str, name: object, value: Any, only_looked_up: bool = False) -> bytes:
+        digest = self._settings.named(name, value, only_looked_up)
         self._note_value(label, value, digest)
         return digest
 

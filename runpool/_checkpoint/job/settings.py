@@ -12,7 +12,7 @@ import enum
 import numbers
 import operator
 import typing
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import partial, partialmethod
@@ -80,11 +80,17 @@ class Settings:
             parts.append(work())
         return joined("whole", *parts)
 
-    def named(self, name: object, value: Any) -> bytes:
-        """The digest of a value that goes by a name, which may say that it is a credential."""
+    def named(self, name: object, value: Any, only_looked_up: bool = False) -> bytes:
+        """The digest of a value that goes by a name, which may say that it is a credential.
+
+        The order of a dict cannot matter to a job that only looks up keys in it. That lets a table
+        be built from a set, whose order differs in each process.
+        """
         if type(name) is str and is_credential(name) and (texts := _texts_in(value)) is not None:
             self.credentials.update(texts)
             return NOTHING
+        if only_looked_up and type(value) in (dict, defaultdict, Counter):
+            return self._once(("in any order", id(value)), value, partial(self._of_dict, sort=True))
         return self.of(value)
 
     def of(self, value: Any) -> bytes:
@@ -162,9 +168,7 @@ class Settings:
         if issubclass(kind, enum.Enum):
             return joined(kind.__name__, self.of(value._value_))
         if issubclass(kind, dict) and (is_own or package_of(kind) in ("builtins", "collections")):
-            order = list(value) if kind is OrderedDict else None
-            also = value.default_factory if kind is defaultdict else order
-            return joined("dict", self._pairs(value, dict(dict.items(value))), self.of(also))
+            return self._of_dict(value)
         if (names := tuple_fields(kind)) is not None:
             fields = dict(zip(names, tuple.__iter__(value), strict=False))
             return joined(kind.__name__, self.of(names), self._pairs(value, fields))
@@ -184,6 +188,14 @@ class Settings:
         with suppress(Exception):  # a library's own code may fail, and then its value is not plain
             return self._of_library(value, is_own)
         return None
+
+    def _of_dict(self, value: Any, sort: bool = False) -> bytes:
+        if ANY in self._writes.keys_of(value):
+            return NOTHING
+        # An OrderedDict keeps an order of its own, which `move_to_end` changes.
+        items = OrderedDict.items(value) if is_a(value, OrderedDict) else dict.items(value)
+        factory = value.default_factory if type(value) is defaultdict else None
+        return joined("dict", self._pairs(value, dict(items), sort), self.of(factory))
 
     def _of_library(self, value: Any, is_own: bool) -> bytes | None:
         kind = type(value)
@@ -216,23 +228,28 @@ class Settings:
             generic = vars(kind).get("__pydantic_generic_metadata__", {}).get("args")
             return joined(f"{package_of(kind)}.{kind.__name__}", self.of(generic))
         self.texts.update(classes.environment_names(kind))
-        members = self._pairs(kind, classes.members(kind, self._program))
+        members = self._pairs(kind, classes.members(kind, self._program), sort=True)
         return joined(kind.__name__, self.of(kind.__bases__), members)
 
     def of_namespace(self, names: dict[str, Any]) -> bytes:
         """The digest of all of a module's globals."""
-        return self._pairs(names, {k: v for k, v in names.items() if not k.startswith("__")})
+        public = {k: v for k, v in names.items() if not k.startswith("__")}
+        return self._pairs(names, public, sort=True)
 
-    def _pairs(self, holder: object, pairs: dict[Any, Any]) -> bytes:
-        """The order of the keys does not count. `pairs` is a copy, which this may change."""
+    def _pairs(self, holder: object, pairs: dict[Any, Any], sort: bool = False) -> bytes:
+        """With `sort`, the order of the keys does not count. This may change `pairs`."""
         for key in self._writes.keys_of(holder):
             pairs.pop(key, None)
         if len(pairs) >= tables.ROWS and _can_be_sorted(pairs):
-            keys = sorted(pairs)
+            keys = sorted(pairs) if sort else list(pairs)
             return joined("table", *self._each(keys), *self._each([*map(pairs.get, keys)]))
-        spelt = sorted([(self.of(key), key) for key in pairs], key=operator.itemgetter(0))
+        spelt = [(self.of(key), key) for key in pairs]
+        if sort:
+            spelt.sort(key=operator.itemgetter(0))
         parts = [(name, self.named(key, pairs[key])) for name, key in spelt]
-        return joined("pairs", *[each for pair in sorted(parts) if pair[1] for each in pair])
+        if sort:  # two keys may have one digest
+            parts.sort()
+        return joined("pairs", *[each for pair in parts if pair[1] for each in pair])
 
     def _unordered(self, members: list[Any]) -> list[bytes]:
         if _can_be_sorted(members):

@@ -156,6 +156,9 @@ class _Stepper:
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and op.argrepr == "[]"):
             holder, key = self._pop(2)
             self._push(self._longer(holder, _key_step(key)))
+        elif name == "CONTAINS_OP":  # it looks up a key, as a subscript does
+            self._push(self._longer(self._pop(2)[1], Step(False, ANY)))
+            self._replace_top(None)
         elif name == "STORE_ATTR":
             self._write(self._pop(2)[1], Step(True, value))
         elif name == "STORE_SUBSCR":
