@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 from ..._base.credentials import is_credential
 from ..objects import ABSENT, instance_dict
 from .program import Bound, Program, Scope, is_runpools, wrapped_by
-from .settings import NOTHING, Settings, joined
+from .settings import LONG, NOTHING, Settings, joined
 from .source import Sources
 from .uses import Path, parameters
 from .writes import Writes
 
 _VARIABLE = re.compile(r"[A-Za-z]\w*")
+# As in $NAME, ${NAME}, %NAME%, %(NAME)s and {NAME}.
+_PLACEHOLDER = re.compile(r"[$%{]\(?(_*[A-Za-z]\w*)", re.ASCII)
 
 
 class Fingerprint(NamedTuple):
@@ -74,8 +76,10 @@ class _Walk:
         self._note_value("the job", self._job, NOTHING)
         unset = {}
         # There are many ways to read the environment, so every text is tried as a name in it.
-        names = set(filter(_VARIABLE.fullmatch, settings.texts))
+        names = {text for text in settings.texts if len(text) < LONG and _VARIABLE.fullmatch(text)}
         names.update(name for name in os.environ if _is_made_of(name, settings.texts))
+        placeholders = {name for text in settings.texts for name in _PLACEHOLDER.findall(text)}
+        names.update(name for name in placeholders if name in os.environ)
         for name in sorted(names):
             label = f"the environment variable {name}"
             if name not in os.environ:

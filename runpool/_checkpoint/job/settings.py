@@ -50,7 +50,7 @@ from .writes import Writes
 NOTHING = b""  # the digest of what is no setting
 
 _DEEPEST = 40  # levels that are gone into at once. What lies deeper waits its turn.
-_LONG = 1000  # characters, from which a text is worth remembering
+LONG = 1000  # characters, from which a text is worth remembering
 _SINGLE = (str, bytes, bytearray, numbers.Number, PurePath, UUID)
 _SINGLE_TIMES = (datetime.date, datetime.time, datetime.timedelta)
 _SORTABLE = ({str}, {int}, {bytes})
@@ -65,7 +65,7 @@ def joined(kind: str, *parts: bytes) -> bytes:
 
 class Settings:
     def __init__(self, program: Program, writes: Writes, of_call: Callable[[Bound], bytes]) -> None:
-        self.texts: set[str] = set()  # that may be the names of environment variables
+        self.texts: set[str] = set()  # that may name environment variables
         self.credentials: set[str] = set()  # that were passed over
         self._program, self._writes, self._of_call = program, writes, of_call
         self._known: dict[object, tuple[object, bytes]] = {}  # the object keeps its id in use
@@ -95,7 +95,7 @@ class Settings:
 
     def of(self, value: Any) -> bytes:
         kind = type(value)
-        if kind is str and len(value) < _LONG:
+        if kind is str and len(value) < LONG:
             self.texts.add(value)
             return b"s" + str.encode(value, "utf-8", "surrogatepass")
         if value is None or kind is bool or kind is float:
@@ -203,6 +203,8 @@ class Settings:
             return joined(parts[0], self.of(parts[1]))
         may_be_single = issubclass(kind, _SINGLE + _SINGLE_TIMES) or package_of(kind) == "numpy"
         if may_be_single and (spelt := single(value)) is not None:
+            if kind is str or (issubclass(kind, PurePath) and not is_own):
+                self.texts.add(str(value))
             return joined("single", spelt)
         if is_own or is_resource(kind):
             return None
