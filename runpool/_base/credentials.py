@@ -22,6 +22,10 @@ _BEFORE_A_PLAIN_TOKEN = re.compile(
     r"bos|eos|eot|pad|padding|sep|separator|cls|unk|unknown|mask|special|start|stop|end|first|last"
     r"|max|min|per|next|page|continuation|split|prefix|suffix|delimiter|target|placeholder"
 )
+_BEFORE_A_SECRET_TOKEN = re.compile(
+    rf"{_BEFORE_A_SECRET_KEY.pattern}|oauth|bearer|refresh|session|bot|git|gitlab|github|gh|hf|hub"
+)
+_ISSUED = re.compile(r"(Bearer )?(?=\D*\d)[\w.~+/=:|-]{16,}", re.ASCII)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 _USER = re.compile(r"(?<=://)[^\s/]*@")
@@ -35,8 +39,8 @@ _SHORTEST_SECRET = 6  # characters. A shorter one, such as "none", is too like a
 
 @functools.lru_cache(1024)
 def is_credential(name: str) -> bool:
-    """Whether a variable, key or header of this name says that it holds a credential."""
-    words = ["", "", *(word.lower() for word in _WORD.findall(name))]
+    """Whether a variable, key or header of this name may hold a credential, and so is hidden."""
+    words = _words(name)
     if words[-2:] == ["key", "id"]:  # AWS_ACCESS_KEY_ID is replaced together with its secret
         words.pop()
     before, last = words[-2:]
@@ -46,6 +50,24 @@ def is_credential(name: str) -> bool:
     if last == "token":
         return not _BEFORE_A_PLAIN_TOKEN.fullmatch(before)
     return bool(_ALWAYS.fullmatch(last))
+
+
+def is_surely_credential(name: str, text: str | bytes | None) -> bool:
+    """Whether a new text under this name can be taken for a replaced credential, and ignored.
+
+    To hide too much does no harm, but to ignore a model's YES_TOKEN does. So a token needs either a
+    name that says what it is for, or the look of an issued one: a long run that has a digit in it.
+    """
+    if not is_credential(name):
+        return False
+    before, last = _words(name)[-2:]
+    if last != "token" or _BEFORE_A_SECRET_TOKEN.fullmatch(before) or text is None:
+        return True
+    return bool(_ISSUED.fullmatch(text if isinstance(text, str) else str(text, "latin-1")))
+
+
+def _words(name: str) -> list[str]:
+    return ["", "", *(word.lower() for word in _WORD.findall(name))]
 
 
 def without_credentials(text: str, known: Iterable[str] = ()) -> str:

@@ -12,7 +12,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from ..._base.credentials import is_credential
+from ..._base.credentials import is_credential, is_surely_credential
 from ..objects import ABSENT, instance_dict
 from .program import Bound, Program, Scope, is_runpools, wrapped_by
 from .settings import LONG, NOTHING, Settings, joined
@@ -84,7 +84,7 @@ class _Walk:
             label = f"the environment variable {name}"
             if name not in os.environ:
                 unset[label] = NOTHING
-            elif not is_credential(name):
+            elif name == "PWD" or not is_surely_credential(name, os.environ[name]):  # no password
                 found.append(self._note(label, joined(name, os.fsencode(os.environ[name]))))
         parts = {name: joined("part", *sorted(each)) for name, each in self._parts.items()}
         return Fingerprint(joined("job", *found), parts | unset, settings.credentials)

@@ -29,7 +29,7 @@ from types import (
 from typing import Any
 from uuid import UUID
 
-from ..._base.credentials import is_credential
+from ..._base.credentials import is_credential, is_surely_credential
 from ..identity import single
 from ..libraries import taken_apart
 from ..objects import (
@@ -66,7 +66,7 @@ def joined(kind: str, *parts: bytes) -> bytes:
 class Settings:
     def __init__(self, program: Program, writes: Writes, of_call: Callable[[Bound], bytes]) -> None:
         self.texts: set[str] = set()  # that may name environment variables
-        self.credentials: set[str] = set()  # that were passed over
+        self.credentials: set[str] = set()  # or what may be, to keep out of messages
         self._program, self._writes, self._of_call = program, writes, of_call
         self._known: dict[object, tuple[object, bytes]] = {}  # the object keeps its id in use
         self._client_state: dict[type, set[str]] = {}
@@ -87,8 +87,9 @@ class Settings:
         be built from a set, whose order differs in each process.
         """
         if type(name) is str and is_credential(name) and (texts := _texts_in(value)) is not None:
-            self.credentials.update(texts)
-            return NOTHING
+            self.credentials.update(each for each in texts if type(each) is str)
+            if all(is_surely_credential(name, each) for each in texts):
+                return NOTHING
         if only_looked_up and type(value) in (dict, defaultdict, Counter):
             return self._once(("in any order", id(value)), value, partial(self._of_dict, sort=True))
         return self.of(value)
@@ -284,11 +285,11 @@ def _can_be_sorted(values: Collection[Any]) -> bool:
     return kinds in _SORTABLE
 
 
-def _texts_in(value: Any) -> list[str] | None:
+def _texts_in(value: Any) -> list[Any] | None:
     """A credential is text, or a collection of texts. A number or a regex of that name is none."""
     members = [value]
     if type(value) in (dict, list, tuple, set, frozenset):
         members = list(value.values() if type(value) is dict else value)
     if all(each is None or is_a(each, str | bytes) for each in members):
-        return [each for each in members if type(each) is str]
+        return members
     return None

@@ -18,7 +18,7 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-from ..._base.credentials import is_credential
+from ..._base.credentials import is_surely_credential
 from ..identity import NotPlain, digest
 
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
@@ -164,5 +164,7 @@ def _fields(node: ast.AST) -> dict[str, Any]:
 
 
 def _unless_credential(name: object, value: ast.expr | None) -> ast.expr | None:
-    is_text = isinstance(value, ast.Constant) and isinstance(value.value, str | bytes)
-    return None if is_text and isinstance(name, str) and is_credential(name) else value
+    text = value.value if isinstance(value, ast.Constant) else None
+    if isinstance(name, str) and isinstance(text, str | bytes) and is_surely_credential(name, text):
+        return None
+    return value
