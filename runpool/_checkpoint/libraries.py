@@ -65,6 +65,7 @@ _PARTS: dict[tuple[str, str], Callable[[Any], object]] = {
     ("polars", "Series"): lambda it: (it.name, it.to_list()),
     ("pyarrow", "Table"): lambda it: list(it.to_pydict().items()),
     ("torch", "Tensor"): lambda it: it.tolist(),
+    ("sklearn", "Tree"): lambda it: it.__getstate__(),
     ("httpx", "URL"): str,
     ("httpx2", "URL"): str,
     ("yarl", "URL"): str,

@@ -11,6 +11,7 @@ import datetime
 import enum
 import numbers
 import operator
+import random
 import typing
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
@@ -151,7 +152,23 @@ class Settings:
             return joined(kind.__name__, self._pairs(value, fields))
         if (content := self._content(value, is_own=False)) is not None:
             return content
-        return NOTHING if is_resource(kind) else joined(kind.__name__)
+        return NOTHING if is_resource(kind) else self._of_other(value)
+
+    def _of_other(self, value: Any) -> bytes:
+        """Another package's object, such as a fitted model, goes by what it shows of itself.
+
+        Its private attributes hold ids, times and caches that differ in each process, so of those
+        only arrays count. An object that holds a lock, logger, file, client or credential is taken
+        for a client.
+        """
+        kind = type(value)
+        if issubclass(kind, random.Random):  # it keeps no seed, and its state changes with use
+            return joined(kind.__name__)
+        fields = {k: v for k, v in attributes(value).items() if type(k) is str}
+        if any(map(is_credential, fields)) or any(map(is_resource, {*map(type, fields.values())})):
+            return joined(kind.__name__)
+        shown = {k: v for k, v in fields.items() if not k.startswith("_") or _is_array(v)}
+        return joined(kind.__name__, self._pairs(value, shown, sort=True))
 
     def _kept_by_clients(self, kind: type) -> set[str]:
         """The attributes in which a base such as `httpx.Client` may keep its state."""
@@ -213,6 +230,11 @@ class Settings:
             return joined("generic", self.of(typing.get_args(value)), self.of(origin))
         if issubclass(kind, _GETTERS):
             return joined(kind.__name__, self.of(value.__reduce__()[:2]))
+        if package_of(kind) == "numpy" and kind.__name__ == "Generator":
+            bits = value.bit_generator
+            # Given no seed, numpy draws one of 128 bits.
+            is_drawn = type(seed := bits.seed_seq.entropy) is int and seed >= 2**64
+            return self.of((type(bits), None if is_drawn else seed, bits.seed_seq.spawn_key))
         if package_of(kind) == "jinja2" and kind.__name__ == "Template":
             return self.of(value.root_render_func)
         if issubclass(kind, Mapping):
@@ -275,6 +297,10 @@ class Settings:
             parts = [joined(name, self._of_rows(each, levels - 1)) for name, each in columns]
             return joined("columns", self.of(kind), *parts)
         return joined("rows", *map(self.of, rows))
+
+
+def _is_array(value: object) -> bool:
+    return (package_of(type(value)), type(value).__name__) == ("numpy", "ndarray")
 
 
 def _can_be_sorted(values: Collection[Any]) -> bool:
