@@ -196,7 +196,7 @@ class Program:
         """What the function may get from an item's class, as by `task.prompt()`, with its name.
 
         No item has been seen yet. So each attribute of a value that is not known is looked for in
-        each of the program's classes that the function's module has, and that items may be of.
+        each of the program's classes that items may be of, in the modules near the function.
         """
         uses = self.uses(scope.function)
         names = set(uses.loose)
@@ -210,16 +210,30 @@ class Program:
                     yield f"{kind.__name__}.{name}", place
 
     def _item_classes(self, names: dict[str, Any]) -> dict[str, list[type]]:
-        """Those among a module's globals, by the name of each member that the program gave them."""
+        """Those near a module's globals, by the name of each member that the program gave them."""
         if id(names) not in self._classes:
             found = self._classes[id(names)] = {}
-            classes = [each for each in list(names.values()) if is_a(each, type)]
+            values = [each for module in self._near(names) for each in list(module.values())]
+            classes = {id(each): each for each in values if is_a(each, type)}.values()
             for kind in sorted(filter(self.owns, classes), key=lambda kind: kind.__name__):
                 if is_model(kind) or has(kind, "__dataclass_fields__", "_fields"):
                     for name in {n for base in kind.__mro__ if self.owns(base) for n in vars(base)}:
                         if not name.startswith("__"):
                             found.setdefault(name, []).append(kind)
         return self._classes[id(names)]
+
+    def _near(self, names: dict[str, Any]) -> list[dict[str, Any]]:
+        """The globals of a module, of the main one, and of the program's that it imports from.
+
+        Not those of every module, since which ones are loaded differs from run to run.
+        """
+        found = [names, instance_dict(sys.modules.get("__main__"))]
+        for each in list(names.values()):
+            if self.owns_function(each):
+                found.append(each.__globals__)
+            elif is_a(each, ModuleType) and self.owns(each):
+                found.append(instance_dict(each))
+        return list({id(each): each for each in found}.values())
 
     def _root(self, scope: Scope, path: Path) -> Place:
         if path.kind == "variable":
