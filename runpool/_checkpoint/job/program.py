@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -65,6 +66,8 @@ class Place(NamedTuple):
 def is_resource(kind: type) -> bool:
     """Whether its instances are such as locks, loggers, files and clients."""
     if is_model(kind) or has(kind, "__dataclass_fields__"):
+        return False
+    if issubclass(kind, PurePath):  # before Python 3.13 it has an `__enter__`, which does nothing
         return False
     opens = has(kind, "close", "aclose", "acquire", "__enter__", "__aenter__")
     return opens or issubclass(kind, logging.Logger | logging.LoggerAdapter | type(os.environ))

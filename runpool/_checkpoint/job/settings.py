@@ -157,9 +157,9 @@ class Settings:
     def _of_other(self, value: Any) -> bytes:
         """Another package's object, such as a fitted model, goes by what it shows of itself.
 
-        Its private attributes hold ids, times and caches that differ in each process, so of those
-        only arrays count. An object that holds a lock, logger, file, client or credential is taken
-        for a client.
+        Its private attributes hold ids and times that differ in each process, so of those only
+        arrays count. Nor does an attribute that is named as a cache. An object that holds a lock,
+        logger, file, client or credential is taken for a client, and goes by its class's name.
         """
         kind = type(value)
         if issubclass(kind, random.Random):  # it keeps no seed, and its state changes with use
@@ -167,7 +167,7 @@ class Settings:
         fields = {k: v for k, v in attributes(value).items() if type(k) is str}
         if any(map(is_credential, fields)) or any(map(is_resource, {*map(type, fields.values())})):
             return joined(kind.__name__)
-        shown = {k: v for k, v in fields.items() if not k.startswith("_") or _is_array(v)}
+        shown = {k: v for k, v in fields.items() if _is_shown(k, v)}
         return joined(kind.__name__, self._pairs(value, shown, sort=True))
 
     def _kept_by_clients(self, kind: type) -> set[str]:
@@ -299,8 +299,9 @@ class Settings:
         return joined("rows", *map(self.of, rows))
 
 
-def _is_array(value: object) -> bool:
-    return (package_of(type(value)), type(value).__name__) == ("numpy", "ndarray")
+def _is_shown(name: str, value: object) -> bool:
+    is_array = (package_of(type(value)), type(value).__name__) == ("numpy", "ndarray")
+    return "cache" not in name and (is_array or not name.startswith("_"))
 
 
 def _can_be_sorted(values: Collection[Any]) -> bool:
