@@ -179,6 +179,13 @@ CHANGES = {
         def job(p): return SERVICE.add(p) + str(vars(SERVICE))
         """,
     ),
+    "an item's class in another module": (
+        "the code of prompt",
+        """
+        from tasks import load
+        def job(p): return p.prompt() if p == 0 else p
+        """,
+    ),
     "max_tokens": ("max_tokens", "max_tokens = «1|2»\ndef job(p): return p * max_tokens"),
     "sort_key": ("sort_key", "sort_key = '«tiny|huge»'\ndef job(p): return p + sort_key"),
     "a regex": ("TOKEN", "TOKEN = re.compile('a'«|, re.I»)\ndef job(p): return TOKEN.split(p)"),
@@ -339,6 +346,12 @@ RESUMES = {
 
 BESIDE = {
     "config.py": "MODEL = '«tiny|huge»'",
+    "tasks.py": """
+        import typing
+        class Task(typing.NamedTuple):
+            def prompt(self): return '«tiny|huge»'
+        def load(): return [Task()]
+        """,
     "moved.py": "import os\n\n\ndef job(p):\n    return os.getpid()",
     "site-packages/app/__init__.py": "",
     "site-packages/app/jobs.py": "from .words import model\ndef job(p): return p + model()",

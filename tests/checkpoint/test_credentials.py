@@ -19,6 +19,14 @@ def test_a_key_that_the_job_does_not_read_itself(version, tmp_path):
     assert next(kept.failures()).message == "*** is revoked"
 
 
+def test_a_token_that_may_be_a_setting_is_still_kept_out_of_a_message(tmp_path):
+    def ask(_, acme_token="hunter-two"):
+        raise ValueError(f"{acme_token} is revoked")
+
+    sync.map_settled(ask, [1], checkpoint=(kept := Checkpoint(tmp_path / "db")))
+    assert next(kept.failures()).message == "*** is revoked"
+
+
 @pytest.mark.parametrize(
     "text", ["x-api-key: hunter2", "Authorization: Token hunter2", "[(b'x-api-key', b'hunter2')]"]
 )

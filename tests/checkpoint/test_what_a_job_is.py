@@ -18,7 +18,12 @@ from runpool import Checkpoint, sync
 from runpool._checkpoint.job.fingerprint import fingerprint
 
 HEAD = "import collections, contextvars, dataclasses, functools, logging, os, typing\n"
-HEAD += "import httpx, numpy, pandas, pydantic, requests\n"
+HEAD += "import enum, pathlib, queue, random, string, types\n"
+HEAD += "import httpx, jinja2, numpy, pandas, pydantic, requests, sqlalchemy\n"
+HEAD += """
+def installed(name):  # a class that passes for another package's
+    return type(name, (), {'__module__': 'argparse'})
+"""
 
 CHANGES = {
     "a key that may be either": "D = {'a': «1|2», 'b': 0}\njob = lambda p: str(D[p or 'b'])",
@@ -115,6 +120,61 @@ CHANGES = {
         job = (api := Api()).ask
         api.model = '«a|b»'
         """,
+    "a dict's order": "D = dict.fromkeys('«ab|ba»', 1)\njob = lambda p: D[p] and str(D)",
+    "a large dict's order": "D = dict.fromkeys(range(999)[::«1|-1»])\njob = lambda p: [*D.items()]",
+    "the order of what is looked up": "D = {'x': dict.fromkeys('«ab|ba»')}\njob = lambda p: D[p]",
+    "a mapping's order": """
+        D = types.MappingProxyType(dict.fromkeys('«ab|ba»'))
+        def job(p): return list(D)
+        """,
+    "a namespace's order": "N = types.SimpleNamespace(«a=1, b=2|b=2, a=1»)\njob = lambda p: str(N)",
+    "an enum's order": "E = enum.Enum('E', dict(«a=1, b=2|b=2, a=1»))\njob = lambda p: list(E)",
+    "the order of keywords": "job = functools.partial(lambda p, **k: str(k), «a=1, b=2|b=2, a=1»)",
+    "a fitted model": """
+        (model := installed('Model')()).coef_ = numpy.array([«1|2»])
+        def job(p): return model.predict(p)
+        """,
+    "a model's private array": """
+        (model := installed('Model')())._fit_X = numpy.array([«1|2»])
+        def job(p): return model.predict(p)
+        """,
+    "a model within a model": """
+        (step := installed('Step')()).coef_ = «1|2»
+        (model := installed('Pipeline')()).steps = [('last', step)]
+        def job(p): return model.predict(p)
+        """,
+    "a model that has a path": """
+        vars(model := installed('Model')()).update(file=pathlib.Path('a'), size=«1|2»)
+        def job(p): return model.predict(p)
+        """,
+    "a loader's templates": """
+        pages = jinja2.Environment(loader=jinja2.DictLoader({'a': '«a|b»'}))
+        def job(p): return pages.get_template(p).render()
+        """,
+    "a seed": "rng = numpy.random.default_rng(«1|2»)\ndef job(p): return rng.random()",
+    "a spawned seed": "rng = numpy.random.default_rng([1, 2]).spawn(2)[«0|1»]\njob = lambda p: rng",
+    **{
+        f"a variable in {use}": f"os.environ['APP_MODEL'] = '«a|b»'\n{setup}\njob = lambda p: {use}"
+        for setup, use in [
+            ("", "os.path.expandvars('use $APP_MODEL')"),
+            ("", "os.path.expandvars('%APP_MODEL%')"),
+            ("", "'{APP_MODEL}'.format_map(os.environ)"),
+            ("", "'%(APP_MODEL)s' % os.environ"),
+            ("T = string.Template('${APP_MODEL}s')", "T.substitute(os.environ)"),
+            ("LONG = 'word ' * 999 + '$APP_MODEL'", "os.path.expandvars(LONG)"),
+            ("FILE = pathlib.Path('$APP_MODEL/a')", "os.path.expandvars(FILE)"),
+        ]
+    },
+    "a model's token": "YES_TOKEN = '«Yes|True»'\njob = lambda p: YES_TOKEN",
+    "a token to stop at": "STOP_TOKEN = '«a|b»'\njob = lambda p: STOP_TOKEN",
+    "a long token": "TOKEN = '<|reserved_special_token_«1|2»|>'\njob = lambda p: TOKEN",
+    "one of some tokens": "TOKEN = {'yes': '«Yes|True»'}\njob = lambda p: TOKEN['yes']",
+    "a token written in place": "def job(p): return dict(yes_token='«Yes|True»')",
+    "a token in the environment": """
+        os.environ['YES_TOKEN'] = '«Yes|True»'
+        def job(p): return os.getenv('YES_TOKEN')
+        """,
+    "the working directory": "os.environ['PWD'] = '/«a|b»'\njob = lambda p: os.environ['PWD']",
 }
 
 RESUMES = {
@@ -178,6 +238,43 @@ RESUMES = {
             def show(self): return '«a|b»'
         def job(task): return task.upper()
         """,
+    "the order of a dict that is only looked up in": """
+        D = dict.fromkeys('«ab|ba»', 1)
+        def job(p): return p in D and D[p] and D.get(p)
+        """,
+    "methods that change places": """
+        class A:
+            def «a|b»(self): ...
+            def «b|a»(self): ...
+        def job(p): return A
+        """,
+    "generators without a seed": """
+        all = random.Random(), numpy.random.default_rng(), numpy.random.RandomState()
+        def job(p): return all[0].gauss(), all[1].random(), all[2].rand()
+        """,
+    "a generator that is used": "rng = numpy.random.default_rng(1)\ndef job(p): rng.random()",
+    "a queue": "done = queue.Queue()\ndef job(p): done.put(p)",
+    "a client that cannot be closed": """
+        engine = sqlalchemy.create_engine('sqlite://', pool_recycle=«1|2»)
+        def job(p): engine.connect().close()
+        """,
+    "an object that holds a credential": """
+        vars(login := installed('Login')()).update(token=None, expiry=«1|2»)
+        def job(p): return login
+        """,
+    "a model's bookkeeping": """
+        (model := installed('Model')())._words_id = «1|2»
+        def job(p): return model
+        """,
+    "a template that has been loaded": """
+        pages = jinja2.Environment(loader=jinja2.DictLoader({'a': 'a'}))
+        def job(p): return pages.get_template(p).render()
+        """,
+    "tokens that were issued": """
+        HF_TOKEN, ACME_TOKEN = '«a|b»', '«a|b»9f8c1d7e-52b04a6c'
+        os.environ['YES_TOKEN'] = ACME_TOKEN
+        def job(p): dict(a=HF_TOKEN, b=ACME_TOKEN, c='$YES_TOKEN', token='«a|b»9f8c1d7e52b04a6c')
+        """,
 }
 
 
@@ -189,7 +286,8 @@ def load(tmp_path, monkeypatch):
         exec(compile(path.read_text(), path, "exec"), vars(module))
         return module.job
 
-    monkeypatch.setenv("APP_MODEL", "")  # so that it is removed afterwards
+    for name in ("APP_MODEL", "YES_TOKEN", "PWD"):
+        monkeypatch.setenv(name, "")  # so that it is put back afterwards
     return load
 
 
