@@ -1,8 +1,25 @@
 """The SQLite file: making it, refusing what is not one, and letting in one writer.
 
-docs/checkpoints.md has the format. It is in WAL mode with `synchronous=NORMAL`. So a commit waits
-for no disk and still survives the process, others can read meanwhile, and a power cut can take
-the latest commits but cannot corrupt it.
+It is made private to its owner, in WAL mode with `synchronous=NORMAL`. So a commit waits for no
+disk and still survives the process, others can read meanwhile, and a power cut can take the latest
+commits but cannot corrupt it. While a batch runs, and after a crash, part of the data is in `-wal`
+and `-shm` files beside it. An empty `-lock` file is the writer's lock.
+
+The format is its `user_version`, and its `application_id` is the bytes `rnpl`. Format 2 has:
+
+- `results`: a row for each success. `digest` is 16 bytes of BLAKE2b over the item or its id, as
+  `identity` spells it. `position` is the item's index. `id` is null, text, an integer or a pickle.
+  `value` is what the codec made, within SQLite's limit of a billion bytes. Delete a row to have
+  its item run again.
+- `unfinished`: a row for each failure, where `at` is a Unix time. A row with no `error` only holds
+  an item's place, so that it does not take an equal item's result.
+- `lookup` and `unfinished_lookup`: indexes, which each batch brings up to date as it begins.
+- `about`: the `job`'s digests, in JSON; the `codec`'s name; the last rows that are `indexed` and
+  `unfinished indexed`; and the last of the `format 1 rows`.
+
+A file of format 1 is converted in one transaction. That format took a named tuple for a plain one
+and recorded no failures. So in its rows such items are told apart by position only, and reliably
+only if the input is a list or tuple.
 """
 
 from __future__ import annotations
