@@ -256,7 +256,7 @@ RESUMES = {
     "a queue": "done = queue.Queue()\ndef job(p): done.put(p)",
     "a client that cannot be closed": """
         engine = sqlalchemy.create_engine('sqlite://', pool_recycle=«1|2»)
-        def job(p): engine.connect().close()
+        def job(p): engine.connect().close(), engine.dispose()
         """,
     "an object that holds a credential": """
         vars(login := installed('Login')()).update(token=None, expiry=«1|2»)
