@@ -28,7 +28,7 @@ from .._base.loops import Task, Waker, protected
 from .._base.raising import reraise, stray
 from .._values.retry import is_to_split
 from .attempt import is_counted_as_trouble
-from .callers import Call
+from .call import Call
 from .job import JobRecord, running
 from .stepping import awaited
 

@@ -16,7 +16,8 @@ from .._admission.records import PENDING, KeyState
 from .._admission.scheduler import Scheduler
 from .._base.errors import Rejected
 from .._base.line import Entry, Line
-from .callers import Call, Callers
+from .call import Call
+from .callers import Callers
 
 
 class Crowd:

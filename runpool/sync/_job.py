@@ -23,7 +23,8 @@ import outcome
 from .._admission.records import ENDED, NOT_BEGUN, RUNNING
 from .._base.errors import WrongResult
 from .._base.raising import reraise
-from .._run.callers import Call, Callers
+from .._run.call import Call
+from .._run.callers import Callers
 from .._run.job import Exchange, JobRecord, running
 from .._values.options import JobOptions
 from ._loop import Errand
