@@ -104,6 +104,8 @@ class _Pools:
 
     def pop_surplus(self) -> Any:
         """The transport of an idle pool beyond the cap, for the caller to close, or else None."""
+        if len(self._pools) <= _IDLE_POOLS:
+            return None
         with self._lock:
             idle = [origin for origin, pool in self._pools.copy().items() if not pool.users]
             oldest = self._pools.pop(idle[0], None) if len(idle) > _IDLE_POOLS else None

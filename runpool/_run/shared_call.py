@@ -15,7 +15,6 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Hashable, Iterable, Mapping, Set
 from contextvars import copy_context
-from copy import copy
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -129,8 +128,8 @@ class SharedCall:
 
     def _submit(self) -> None:
         if self._job is None and self._host is not None:
-            options = copy(self._batcher.options)
-            options.computed, options.key = (), self.key
+            options = self._batcher.options.with_computed(())
+            options.key = self.key
             options.cost = self._batcher.charge_for(self._cost) if self._cost else None
             self._host.waker.wake()
             self._job = self._batcher.callers.submit(options, True, self._call)

@@ -70,6 +70,14 @@ class JobOptions:
         else:
             setattr(self, field, check(value))
 
+    def with_computed(self, computed: Any) -> JobOptions:
+        """A copy. `copy.copy` would take as long as a job does."""
+        new = object.__new__(JobOptions)
+        new.rank, new.key, new.weight, new.cost = self.rank, self.key, self.weight, self.cost
+        new.gives_key, new.timeout, new.retry = self.gives_key, self.timeout, self.retry
+        new.computed = computed
+        return new
+
     def computes(self, name: str) -> bool:
         return any(each[0] == name for each in self.computed)
 

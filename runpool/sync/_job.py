@@ -8,7 +8,6 @@ slot, until its thread says how the attempt ended.
 from __future__ import annotations
 
 import asyncio
-import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -217,9 +216,9 @@ def worked_out(options: JobOptions, args: tuple[Any, ...], kwargs: Mapping[str, 
     """
     if not options.computed:
         return options
-    known = copy.copy(options)
-    known.computed = tuple(
-        (name, field, outcome.capture(partial(fn, *args, **kwargs)).unwrap, check)
-        for name, field, fn, check in options.computed
+    return options.with_computed(
+        [
+            (name, field, outcome.capture(partial(fn, *args, **kwargs)).unwrap, check)
+            for name, field, fn, check in options.computed
+        ]
     )
-    return known

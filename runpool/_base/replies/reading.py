@@ -37,6 +37,8 @@ UNKNOWN = Reading(Meaning.UNKNOWN)
 def read_reply(reply: Reply) -> Reading:
     """A status below 400 means nothing, unless the body is the error that ended its stream."""
     status, headers, body = reply.status, reply.headers, reply.body[:LONGEST_BODY]
+    if status < 400 and not body:
+        return Reading(Meaning.UNKNOWN, None, reply)
     table = CODES if status >= 400 else CODES | STREAM_CODES
     said = [meaning for pattern, meaning in _MESSAGES.items() if pattern.search(body)]
     said += [table[code] for code in _CODE.findall(body) if code in table]
