@@ -72,6 +72,9 @@ if __name__ == "__main__":
     parser.add_argument("urls", nargs="+", type=httpx.URL)
     parser.add_argument("--pages", type=int, default=1000, help="the most URLs to visit")
     parser.add_argument("--rate", type=float, default=2, help="requests a second, for each host")
-    parser.add_argument("--patience", type=float, default=60, help="seconds for a host to recover")
+    # A host that has never answered, or has one page left, gets a tenth of this.
+    parser.add_argument(
+        "--patience", type=float, default=300, help="the most seconds to wait for a host"
+    )
     args = parser.parse_args()
     anyio.run(crawl, args.urls, args.pages, args.rate, args.patience)

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from .._base.credentials import is_credential
+from .._values.events import logger
 from .checkpoint import Checkpoint, stored_by_id
 from .identity import digest
 from .job import format1
@@ -18,6 +19,7 @@ from .job.program import Program
 from .objects import instance_dict
 
 _MOST_NAMED = 8  # changes, in a refusal
+_ID = "the use of id="
 
 
 class Job:
@@ -50,21 +52,35 @@ class Job:
         if (by_id := stored_by_id(about)) is None:
             return []
         if by_id != (self._checkpoint.id is not None):
-            return [f"the use of id= (they were stored {'with' if by_id else 'without'} id=)"]
+            return [f"{_ID} (they were stored {'with' if by_id else 'without'} id=)"]
+        stored = json.loads(about.get("job", "{}"))
+        if self._version and "version" not in stored and self._checkpoint.on_change == "rerun":
+            return ["version="]  # which is how to tell of a change that we cannot see
         if "job" not in about:
             return format1.changes_since(json.loads(about["function"]), self._fn)
-        if "version" not in (stored := json.loads(about["job"])):
+        if "version" not in stored:
             return (self._fingerprint or fingerprint(self._fn)).changes_since(stored)
         if self._version is None:
             return ["the use of version= (they were stored with a version)"]
         return [] if stored["version"] == self._version else ["version="]
 
-    def refusal(self, changes: list[str], results: int) -> ValueError:
+    def refuse_or_warn(self, changes: list[str], results: int) -> None:
+        """An `on_change` that is left in a program would hide later changes, so it is logged."""
         named = ", ".join(changes[:_MOST_NAMED]) + ", and more" * (len(changes) > _MOST_NAMED)
-        return ValueError(
-            f"the checkpoint {self._checkpoint.path} holds {results} result(s) from before a "
-            f"change to {named}. To keep those results, pass Checkpoint(path, "
-            'on_change="keep"); to delete them and run their items again, on_change="rerun".'
+        path, on_change = self._checkpoint.path, self._checkpoint.on_change
+        found = f"the checkpoint {path} holds {results} result(s) from before a change to {named}."
+        if on_change != "raise":
+            fate = "kept" if on_change == "keep" else "deleted"
+            logger.warning("%s They are %s, since on_change=%r.", found, fate, on_change)
+            return
+        if changes[0].startswith(_ID):  # no item would be recognised
+            raise ValueError(
+                f"{found} To use those results, undo that. To run their items again, use another "
+                'path, or pass Checkpoint(path, on_change="rerun") for one run.'
+            )
+        raise ValueError(
+            f'{found} To keep those results, pass Checkpoint(path, on_change="keep") for one run. '
+            'To run their items again, use another path, or delete them with on_change="rerun".'
             + " If that differs on every run, also pass a version= to go by instead."
             * (self._version is None)
         )

@@ -11,8 +11,9 @@ The format is its `user_version`, and its `application_id` is the bytes `rnpl`. 
   `identity` spells it. `position` is the item's index. `id` is null, text, an integer or a pickle.
   `value` is what the codec made, within SQLite's limit of a billion bytes. Delete a row to have
   its item run again.
-- `unfinished`: a row for each failure, where `at` is a Unix time. A row with no `error` only holds
-  an item's place, so that it does not take an equal item's result.
+- `unfinished`: a row for each failure, where `at` is a Unix time, and `was_trouble` says whether it
+  was taken for the server's. A row with no `error` only holds an item's place, so that it does not
+  take an equal item's result.
 - `lookup` and `unfinished_lookup`: indexes, which each batch brings up to date as it begins.
 - `about`: the `job`'s digests, in JSON; the `codec`'s name; the last rows that are `indexed` and
   `unfinished indexed`; and the last of the `format 1 rows`.
@@ -63,7 +64,8 @@ _TO_FORMAT_2 = (
         error TEXT,
         message TEXT,
         attempts INTEGER,
-        at REAL
+        at REAL,
+        was_trouble INTEGER
     )""",
     f"CREATE TABLE unfinished_lookup {_LOOKUP}",
     "INSERT INTO about SELECT 'format 1 rows', coalesce(max(row), 0) FROM results",

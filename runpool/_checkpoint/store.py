@@ -41,7 +41,7 @@ class _Item:
     position: int
     id: str | int | bytes | None
     row: int | None  # in `unfinished`
-    has_failed: bool  # in an earlier run
+    was_trouble: bool  # whether an earlier run took its failure for the server's
 
 
 @dataclass
@@ -78,7 +78,9 @@ class Store:
             # A connection of its own, since the writer's may be busy in a thread.
             self._reader = opened.enter_context(closing(file.open_existing(self._path)))
             self._results = Finder(self._reader, "results", "value", self._last["results"])
-            self._unfinished = Finder(self._reader, "unfinished", "error", self._last["unfinished"])
+            self._unfinished = Finder(
+                self._reader, "unfinished", "was_trouble", self._last["unfinished"]
+            )
             if checkpoint.id is not None:  # in a temporary file, so that memory stays flat
                 self._ids = opened.enter_context(
                     closing(sqlite3.connect("", check_same_thread=False))
@@ -89,16 +91,15 @@ class Store:
     def _must_start_over(self) -> bool:
         checkpoint = self._checkpoint
         changes = self._job.changes_since(self._about)
-        if changes and checkpoint.on_change == "rerun":
-            return True
+        starts_over = bool(changes) and checkpoint.on_change == "rerun"
         if not self._writer.execute("SELECT 1 FROM results LIMIT 1").fetchone():
-            return False
-        if self._about["codec"] != codec_name(checkpoint.codec):
+            return starts_over
+        if not starts_over and self._about["codec"] != codec_name(checkpoint.codec):
             raise other_codec(self._path, self._about["codec"], checkpoint.codec)
-        if changes and checkpoint.on_change == "raise":
+        if changes:
             (count,) = self._writer.execute("SELECT count(*) FROM results").fetchone()
-            raise self._job.refusal(changes, count)
-        return False
+            self._job.refuse_or_warn(changes, count)
+        return starts_over
 
     @property
     def work_to_start(self) -> int:
@@ -150,8 +151,8 @@ class Store:
         self._running[position] = self._latest[found] = running
         return MISSING
 
-    def has_failed(self, position: int) -> bool:
-        return self._running[position].has_failed
+    def was_trouble(self, position: int) -> bool:
+        return self._running[position].was_trouble
 
     def _take_id(self, value: object, found: bytes, position: int) -> None:
         if not self._ids.execute("INSERT OR IGNORE INTO ids VALUES (?)", [found]).rowcount:
@@ -216,7 +217,9 @@ class Store:
         if item.row is not None:
             self._drop(item.row)
 
-    def add_failure(self, position: int, error: BaseException, attempts: int) -> None:
+    def add_failure(
+        self, position: int, error: BaseException, attempts: int, was_trouble: bool
+    ) -> None:
         item, text = self._ended(position), ""
         with suppress(Exception):  # its `__str__` may fail
             text = str(error)[: 4 * _LONGEST_MESSAGE]
@@ -225,7 +228,7 @@ class Store:
             text = text.encode(errors="backslashreplace").decode()
         if item.row is not None:
             self._drop(item.row)
-        self._add_unfinished(item, type(error).__name__, text, attempts, time.time())
+        self._add_unfinished(item, type(error).__name__, text, attempts, time.time(), was_trouble)
         self._changes.size += len(text)
 
     def pass_over(self, position: int) -> None:
@@ -240,7 +243,7 @@ class Store:
 
     def _hold_place(self, item: _Item) -> None:
         if item.row is None:
-            self._add_unfinished(item, None, None, None, None)
+            self._add_unfinished(item, None, None, None, None, None)
 
     def _add_unfinished(self, item: _Item, *failure: object) -> None:
         item.row = row = self._next_row
@@ -277,7 +280,7 @@ class Store:
             writer.executemany("INSERT INTO results VALUES (NULL, ?, ?, ?, ?)", changes.results)
             if changes.finished or changes.unfinished:
                 writer.executemany("DELETE FROM unfinished WHERE row = ?", changes.finished)
-                insert = "INSERT INTO unfinished VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+                insert = "INSERT INTO unfinished VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
                 writer.executemany(insert, changes.unfinished.values())
         self.unflushed += changes.size
 

@@ -73,8 +73,8 @@ class JobOptions:
     def with_computed(self, computed: Any) -> JobOptions:
         """A copy. `copy.copy` would take as long as a job does."""
         new = object.__new__(JobOptions)
-        new.rank, new.key, new.weight, new.cost = self.rank, self.key, self.weight, self.cost
-        new.gives_key, new.timeout, new.retry = self.gives_key, self.timeout, self.retry
+        for name in self.__slots__:
+            setattr(new, name, getattr(self, name))
         new.computed = computed
         return new
 

@@ -7,12 +7,15 @@ from collections import namedtuple
 from datetime import UTC, datetime
 
 import anyio
+import httpx
 import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from runpool import (
+    Adaptive,
+    Breaker,
     Checkpoint,
     Limiter,
     Rejected,
@@ -185,3 +188,44 @@ def test_with_ids_and_json(tmp_path):
         Checkpoint(kept.path).forget(["b"])
     assert kept.forget(["B"]) == 1
     assert indexes(kept, "ba", tag=100) == [100, 101] and failed(kept) == []
+
+
+def answer(status):
+    request = httpx.Request("GET", "http://127.0.0.1/")
+    return httpx.HTTPStatusError("", request=request, response=httpx.Response(status))
+
+
+@pytest.mark.parametrize("error", [answer(401), KeyError("a slip in the job")])
+async def test_items_that_failed_for_another_reason_still_wait_out_an_outage(clock, kept, error):
+    async def job(item):
+        await anyio.sleep(0.1)
+        if is_first_run or began + 0.15 < anyio.current_time() < began + 60:
+            raise error if is_first_run else answer(503)
+
+    options = {
+        "concurrency": Adaptive(max=8),
+        "retry": Retry(),
+        "checkpoint": Checkpoint(kept.path, version=1),
+    }
+    for is_first_run in (True, False):
+        began = anyio.current_time()
+        await map_settled(job, range(30), **options)
+        assert len(list(kept.failures())) == 30 * is_first_run
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+async def test_items_that_looked_like_an_outage_have_only_their_retry_next_time(
+    clock, kept, is_wrapped
+):
+    async def job(item):
+        raise KeyError
+
+    took = []
+    for _ in range(2):
+        began, limit = anyio.current_time(), Limiter(breaker=Breaker(KeyError))
+        if is_wrapped:
+            await map_settled(limit(job, retry=Retry()), range(2), checkpoint=kept)
+        else:
+            await map_settled(job, range(2), limiter=limit, retry=Retry(), checkpoint=kept)
+        took.append(anyio.current_time() - began)
+    assert took[0] >= 60 and took[1] < 5

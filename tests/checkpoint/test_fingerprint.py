@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import datetime
+import re
 import runpy
 import traceback
 from functools import partial
@@ -206,3 +207,11 @@ def test_a_version_takes_over(run, tmp_path):
     assert run(hex, [1], version=2, on_change="rerun") == ["0x1"]
     with pytest.raises(TypeError, match=r"version must be a plain value.* is or holds a object"):
         Checkpoint("db", version=[object()])
+
+
+def test_a_first_version_with_rerun_starts_over_and_on_change_is_logged(run, caplog):
+    run(str, [1])
+    run(str, [1], version=1, on_change="rerun")
+    run(str, [1], version=1, on_change="rerun")
+    run(str, [1], version=2, on_change="keep")
+    assert [re.search("kept|deleted", each)[0] for each in caplog.messages] == ["deleted", "kept"]

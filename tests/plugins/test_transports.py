@@ -30,7 +30,6 @@ from helpers import idle
 from loopback import serve
 from redis_servers import free_port, wait_for
 from sweep import WAYS, cancel_after, sweep
-from yarl import URL
 
 import runpool.httpx
 import runpool.httpx2
@@ -501,7 +500,7 @@ def test_the_manuals_recipes(library, monkeypatch):
     recipe = re.findall(r"```py\n(.*?)```", page, re.DOTALL)[library == "requests"]
     limit = (sync.Limiter if library == "requests" else Limiter)(per_key=1)
     names = {"limit": limit, "runpool": runpool, "requests": requests}
-    exec(recipe, names := names | {"URL": URL, "urlsplit": urlsplit})
+    exec(recipe, names := names | {"urlsplit": urlsplit})
     monkeypatch.setenv("no_proxy", "*")
     with answering((429, {"Retry-After": 0})) as (url, _):
         assert (names["fetch"](url) if library == "requests" else anyio.run(main)) == b"reply 2"

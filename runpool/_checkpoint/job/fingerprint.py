@@ -42,7 +42,7 @@ class Fingerprint(NamedTuple):
             name for name, was in before.items() if was not in (None, _short(self.parts[name]))
         ]
         added = [name for name, was in before.items() if was is None and self.parts[name]]
-        return changed or added or ["the job's settings"]
+        return changed + added or ["the job's settings"]
 
 
 def _short(digest: bytes) -> str:
