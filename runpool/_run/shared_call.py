@@ -37,16 +37,8 @@ if TYPE_CHECKING:
 
 class Caller:
     __slots__ = (
-        "batch",
-        "cost",
-        "error",
-        "inside",
-        "item",
-        "own_task",
-        "traceback",
-        "value",
-        "waker",
-    )
+        "batch", "cost", "error", "inside", "item", "own_task", "traceback", "value", "waker",
+    )  # fmt: skip
 
     batch: SharedCall | None  # None once it has its answer, or has left
     item: object
@@ -79,11 +71,8 @@ class SharedCall:
         batcher.batch_made()
         self.key, self.bounds, self._cost = key, bounds, dict(cost or {})
         self.callers: dict[Caller, None] = {}
-        self._batcher, self._scheduler, self._loop = (
-            batcher,
-            batcher.scheduler,
-            batcher.scheduler.loop,
-        )
+        self._batcher, self._scheduler = batcher, batcher.scheduler
+        self._loop = batcher.scheduler.loop
         self._ready_at = self._scheduler.clock.now() + wait
         self._ahead, self._behind = ahead, None
         if ahead is not None:
@@ -164,6 +153,7 @@ class SharedCall:
             return
         job.waker = host.waker
         await self._batcher.callers.wait_for_grant(job, host.own_task)
+        await loop.checkpoint_if_cancelled()  # or a cancelled host's item could be sent
         if job.state == GRANTED:
             await self._attempt_in_child(host, job)
         else:

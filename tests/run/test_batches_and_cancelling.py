@@ -92,6 +92,19 @@ async def test_a_caller_leaves_a_waiting_batch_at_once_and_its_item_is_not_sent(
     assert calls.batches == [[item for item in range(3) if item != leaver], [3]]
 
 
+@pytest.mark.parametrize("others", [0, 1])
+async def test_the_item_of_a_caller_that_is_cancelled_already_is_not_sent(clock, others):
+    calls = Calls()
+    one = batched(calls, others + 1)
+    async with background() as tasks:
+        for item in range(others):
+            await tasks.start(item, one, item)
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await one(9)
+    assert calls.items == list(range(others))
+
+
 async def test_a_call_is_cancelled_only_once_all_of_its_callers_are(clock):
     calls = Calls(seconds=100)
     one = batched(calls, 3)
