@@ -55,7 +55,9 @@ class Batcher:
         finally:
             if (waits := self.scheduler.loop.waits) and caller.own_task in waits:
                 del waits[caller.own_task]
+            # A worker is not used again while anything refers to its task.
             caller.own_task = None
+            del caller.waker
         if caller.error is not None:
             reraise(caller.take_error())
         return caller.value

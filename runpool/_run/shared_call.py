@@ -50,6 +50,11 @@ class Caller:
     error: BaseException | None
     traceback: TracebackType | None  # of `error` as first raised: other callers may raise it too
 
+    def forget_wait(self) -> None:
+        """It is being cancelled, and so is part of no deadlock."""
+        if self.batch is not None:
+            self.batch.loop.waits.pop(self.own_task, None)
+
     def take_error(self) -> BaseException:
         assert self.error is not None
         error, self.error = self.error, None
@@ -72,7 +77,7 @@ class SharedCall:
         self.key, self.bounds, self._cost = key, bounds, dict(cost or {})
         self.callers: dict[Caller, None] = {}
         self._batcher, self._scheduler = batcher, batcher.scheduler
-        self._loop = batcher.scheduler.loop
+        self.loop = batcher.scheduler.loop
         self._ready_at = self._scheduler.clock.now() + wait
         self._ahead, self._behind = ahead, None
         if ahead is not None:
@@ -85,10 +90,10 @@ class SharedCall:
     # Filling
 
     def add(self, item: object, cost: Mapping[str, float] | None) -> Caller:
-        caller, loop = Caller(), self._loop
+        caller, loop = Caller(), self.loop
         caller.item, caller.cost, caller.error = item, cost, None
         caller.own_task, caller.inside = loop.task(), running.get()
-        caller.waker = waits.waker_for(loop, caller.own_task)
+        caller.waker = loop.waker(caller.forget_wait if caller.own_task in loop.held else None)
         caller.batch, self.callers[caller] = self, None
         self._host = self._host or caller
         return caller
@@ -122,8 +127,8 @@ class SharedCall:
             options.cost = self._batcher.charge_for(self._cost) if self._cost else None
             self._host.waker.wake()
             self._job = self._batcher.callers.submit(options, True, self._call)
-            if self._loop.waits and self._job.state in PENDING:
-                waits.review(self._loop, [each.own_task for each in self.callers])
+            if self.loop.waits and not self._can_finish(waits.Search(self.loop)):
+                waits.review(self.loop, [each.own_task for each in self.callers])
 
     # Waiting
 
@@ -131,7 +136,7 @@ class SharedCall:
         """Wait for some change. The caller must take itself out of `Loop.waits` afterwards."""
         if caller is self._host:
             return self._serve(caller)
-        loop, task = self._loop, caller.own_task
+        loop, task = self.loop, caller.own_task
         if task in loop.held:
             loop.waits[task] = self._can_finish, self._stop
             if self._job is not None and not self._is_attempting:
@@ -140,7 +145,7 @@ class SharedCall:
 
     async def _serve(self, host: Caller) -> None:
         """Take the batch one step further, as its host."""
-        job, loop, clock = self._job, self._loop, self._scheduler.clock
+        job, loop, clock = self._job, self.loop, self._scheduler.clock
         loop.waits.pop(host.own_task, None)
         if job is None:
             if self._ahead is not None:
@@ -165,8 +170,8 @@ class SharedCall:
         # If any caller is in a map or queue, the call waits out an outage as that job would.
         outers = (each.inside[0].in_map_or_queue for each in self.callers if each.inside)
         job.outer = next(filter(None, outers), None)
-        if host.own_task in self._loop.held:
-            self._loop.waits[host.own_task] = self._can_finish, self._stop
+        if host.own_task in self.loop.held:
+            self.loop.waits[host.own_task] = self._can_finish, self._stop
         try:
             async with anyio.create_task_group() as tasks:
                 ended: list[bool] = []
@@ -294,7 +299,7 @@ class SharedCall:
                     error = None
 
     def _fail(self, caller: Caller, error: BaseException) -> None:
-        if isinstance(error, self._loop.cancelled):
+        if isinstance(error, self.loop.cancelled):
             error = stray(error)
         caller.batch, caller.error, caller.traceback = None, error, error.__traceback__
         caller.waker.wake()

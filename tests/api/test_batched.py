@@ -39,6 +39,7 @@ from runpool import (
     sync,
 )
 from runpool._run.job import usable_cpus
+from runpool._run.workers import Workers
 
 
 def tokens(item):
@@ -96,6 +97,13 @@ async def test_a_map_runs_enough_items_to_fill_every_call(clock, options, most):
     calls = Calls()
     await map_concurrent(batched(calls, 10, **options()), range(1200))
     assert (calls.peak, set(calls.sizes)) == (most, {10})
+
+
+async def test_a_maps_workers_are_used_again_after_a_batch(clock, monkeypatch):
+    retired, retire = [], Workers.retire_worker
+    monkeypatch.setattr(Workers, "retire_worker", lambda self: retired.append(retire(self)))
+    await map_concurrent(batched(Calls(), 5, concurrency=1), range(1000))
+    assert len(retired) <= 20
 
 
 async def test_a_map_keeps_a_concurrency_of_its_own(clock):
