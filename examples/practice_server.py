@@ -12,7 +12,7 @@ last_asked = {}
 def respond(path):
     if server.busy > MOST_AT_ONCE:
         return 429, "too many requests", {}
-    time.sleep(0.05)
+    time.sleep(0.15)
     is_cold = time.time() - last_asked.get(path, 0) > 10
     last_asked[path] = time.time()
     if path == "/57" and is_cold:

@@ -127,7 +127,7 @@ async def test_an_adaptive_finds_more_room_under_a_map(clock):
 
 
 @pytest.mark.parametrize("size", [20, 500])
-async def test_under_load_batches_are_nearly_full(two_backends, size):
+async def test_under_load_batches_are_nearly_full(clock, size):
     async def pipeline(item):
         await anyio.sleep(item % 7 / 1000)
         return await one(item)
