@@ -686,3 +686,23 @@ async def test_items_and_results_are_freed_without_the_collector(two_backends, r
         assert sum(each() is not None for each in made) == 0
     finally:
         gc.enable()
+
+
+async def test_an_async_input_is_freed_without_the_collector(two_backends):
+    async def generate():
+        for item in range(50):
+            yield item
+
+    async def job(item):
+        await anyio.lowlevel.checkpoint()
+        return item
+
+    kept = weakref.ref(items := generate())
+    gc.disable()
+    try:
+        assert await map_concurrent(job, items, concurrency=4) == list(range(50))
+        del items
+        await anyio.sleep(0.01)
+        assert kept() is None
+    finally:
+        gc.enable()
