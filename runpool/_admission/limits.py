@@ -81,6 +81,11 @@ class Limits(ABC):
         if not self.key_rules.rates_vary:  # else some other key's rates may count any unit
             check_cost(cost, (), self.rates + self.key_rules.rates)
 
+    def counted(self, cost: Mapping[str, float] | None) -> dict[str, float]:
+        """The part of `cost` that `check_units` accepts."""
+        units = {rate.unit for rate in self.rates + self.key_rules.rates}
+        return {u: n for u, n in (cost or {}).items() if u in units or self.key_rules.rates_vary}
+
     def check(self, ticket: Ticket) -> None:
         """Raise if a new ticket could never be granted."""
         if ticket.cost:

@@ -122,13 +122,6 @@ class Batcher:
         if len(cost) > len(bounds):
             self.scheduler.limits.check_units({unit: 0 for unit in cost if unit not in bounds})
 
-    def charge_for(self, cost: Mapping[str, float]) -> dict[str, float] | None:
-        """A batch's cost, without the units that only `max_cost` counts."""
-        limits = self.scheduler.limits
-        counted = {rate.unit for rate in limits.rates + limits.key_rules.rates}
-        kept = {u: n for u, n in cost.items() if u in counted or limits.key_rules.rates_vary}
-        return kept or None
-
     # What its batches tell it
 
     def batch_made(self) -> None:

@@ -110,10 +110,14 @@ class SharedCall:
 
     def _set_cost(self, total: dict[str, float]) -> bool:
         job = self._job
-        if job is not None and not self._scheduler.reprice(job, self._batcher.charge_for(total)):
+        if job is not None and not self._scheduler.reprice(job, self._charge_for(total)):
             return False
         self._cost = total
         return True
+
+    def _charge_for(self, cost: dict[str, float]) -> dict[str, float] | None:
+        """Leaves out the units that only `max_cost` counts."""
+        return self._scheduler.limits.counted(cost) or None
 
     def close(self) -> None:
         """It takes no more items, and so is ready."""
@@ -124,7 +128,7 @@ class SharedCall:
         if self._job is None and self._host is not None:
             options = self._batcher.options.with_computed(())
             options.key = self.key
-            options.cost = self._batcher.charge_for(self._cost) if self._cost else None
+            options.cost = self._charge_for(self._cost)
             self._host.waker.wake()
             self._job = self._batcher.callers.submit(options, True, self._call)
             if self.loop.waits and not self._can_finish(waits.Search(self.loop)):

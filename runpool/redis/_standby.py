@@ -41,19 +41,11 @@ class Standby:
         self._passed_on: dict[str, Hashable] = {}  # those of them that the local limiter has had
         self._stand_ins: dict[Ticket, tuple[Call, anyio.CancelScope]] = {}
 
-    def _counted(self, cost: Mapping[str, float] | None) -> dict[str, float]:
-        limits = self._scheduler.limits
-        units = {rate.unit for rate in limits.rates + limits.key_rules.rates}
-        if limits.key_rules.rates_vary:
-            return dict(cost or {})
-        return {unit: amount for unit, amount in (cost or {}).items() if unit in units}
-
     def ask(self, ticket: Ticket, asker: Scheduler) -> None:
         if ticket not in self._stand_ins:
             self._pass_on(ticket.key)
-            options = JobOptions(
-                -ticket.rank, ticket.key, ticket.weight, self._counted(ticket.cost)
-            )
+            cost = self._scheduler.limits.counted(ticket.cost)
+            options = JobOptions(-ticket.rank, ticket.key, ticket.weight, cost)
             stand_in = self._callers.submit(options, ticket.may_wait)
             # Shielded: the slot is held for as long as the ticket's own job needs to clean up.
             self._stand_ins[ticket] = stand_in, (scope := anyio.CancelScope(shield=True))
@@ -86,7 +78,8 @@ class Standby:
 
     def correct(self, ticket: Ticket, amounts: Mapping[str, float]) -> None:
         if self.serves(ticket):
-            self._scheduler.correct_cost(self._stand_ins[ticket][0], self._counted(amounts))
+            counted = self._scheduler.limits.counted(amounts)
+            self._scheduler.correct_cost(self._stand_ins[ticket][0], counted)
 
     def pause(self, seconds: float, key: Hashable) -> None:
         """A job of this process has asked for it, and Redis may not be there to tell us."""
