@@ -56,10 +56,28 @@ async def with_task_group(job, items):
     return results
 
 
+async def with_task_group_acquiring_first(job, items):
+    semaphore, results = asyncio.Semaphore(AT_ONCE), [None] * len(items)
+
+    async def limited(index, item):
+        try:
+            results[index] = await job(item)
+        finally:
+            semaphore.release()
+
+    async with asyncio.TaskGroup() as tasks:
+        for index, item in enumerate(items):
+            await semaphore.acquire()
+            tasks.create_task(limited(index, item))
+    return results
+
+
 STATE = "keep state by task"
+ACQUIRING_FIRST = "TaskGroup + Semaphore, acquired before each task is made"
 RACES = [
     ("wait on a future", "asyncio", waits_on_a_future, "streamable", with_streamable),
     (STATE, "asyncio", keeps_state_on_asyncio, "TaskGroup + Semaphore", with_task_group),
+    (STATE, "asyncio", keeps_state_on_asyncio, ACQUIRING_FIRST, with_task_group_acquiring_first),
     (STATE, "trio", keeps_state_on_trio, "nursery + CapacityLimiter", with_nursery),
 ]
 
