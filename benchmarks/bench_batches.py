@@ -4,12 +4,11 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
-import anyio
 import streamable
 from aiodataloader import DataLoader
 from async_batcher.batcher import AsyncBatcher
 from batched import aio
-from harness import AT_ONCE, race, table
+from harness import AT_ONCE, race, table, worker_loop
 
 import runpool
 
@@ -61,31 +60,18 @@ async def their_stream(job, items):
     return [each async for each in streamable.stream(generate(items)).map(job, concurrency=AT_ONCE)]
 
 
-async def call_directly(one, items):
-    results, source = [None] * len(items), enumerate(items)
-
-    async def caller():
-        for index, item in source:
-            results[index] = await one(item)
-
-    async with anyio.create_task_group() as tasks:
-        for _ in range(CALLERS):
-            tasks.start_soon(caller)
-    return results
-
-
 async def our_calls(job, items):
-    return await call_directly(runpool.batched(of_a_list(job), SIZE, wait=WAIT), items)
+    return await worker_loop(runpool.batched(of_a_list(job), SIZE, wait=WAIT), items, CALLERS)
 
 
 async def with_aiodataloader(job, items):
     loader = DataLoader(of_a_list(job), max_batch_size=SIZE, cache=False)
-    return await call_directly(loader.load, items)
+    return await worker_loop(loader.load, items, CALLERS)
 
 
 async def with_batched(job, items):
     one = aio.dynamically(of_a_list(job), batch_size=SIZE, timeout_ms=WAIT * 1000)
-    return await call_directly(one, items)
+    return await worker_loop(one, items, CALLERS)
 
 
 async def with_async_batcher(job, items):
@@ -95,7 +81,7 @@ async def with_async_batcher(job, items):
 
     batcher = Batcher(max_batch_size=SIZE, max_queue_time=WAIT, concurrency=32)
     try:
-        return await call_directly(batcher.process, items)
+        return await worker_loop(batcher.process, items, CALLERS)
     finally:
         await batcher.stop(force=True)
 
