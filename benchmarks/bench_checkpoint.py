@@ -11,6 +11,7 @@ import time
 import tracemalloc
 from pathlib import Path
 
+import botocore.session
 import diskcache
 import joblib
 import numpy
@@ -176,6 +177,12 @@ def typical_job():
     return ask
 
 
+def with_botocore():
+    login = {"aws_access_key_id": "none", "aws_secret_access_key": "none"}
+    client = botocore.session.Session().create_client("s3", "us-east-1", **login)
+    return lambda key: client.get_object(Bucket=SETTINGS["model"], Key=key)
+
+
 def reading(make):
     return lambda: functools.partial(lambda table, item: table[item], make())
 
@@ -186,7 +193,8 @@ def texts(count, length):
 
 # Each table takes about 100 MB of memory.
 JOBS = {
-    "a typical job": typical_job,
+    "a job with OpenAI's client and a schema": typical_job,
+    "a job with botocore's client": with_botocore,
     "an array": reading(lambda: numpy.random.default_rng(0).random((12_500, 1000))),
     "a DataFrame of numbers and text": reading(
         lambda: pandas.DataFrame({"n": range(600_000), "x": 0.5, "text": texts(600_000, 100)})
@@ -215,9 +223,9 @@ def fingerprints():
 
 
 def run():
-    return against_peers()
+    return "\n\n".join([against_peers(), fingerprints()])
 
 
 def more():
-    """How it grows to a million items, what failures cost, and the time to look at a job."""
-    return "\n\n".join([as_it_grows(), with_failures(), fingerprints()])
+    """How it grows to a million items, and what failures cost."""
+    return "\n\n".join([as_it_grows(), with_failures()])

@@ -15,6 +15,8 @@ import hypothesis
 import pytest
 from loopback import serve
 from loops import BACKENDS, run
+from postgres_servers import INSTALL_HINT as NO_POSTGRES
+from postgres_servers import PostgresServer, postgres_folder
 from redis_servers import INSTALL_HINT, Server, redis_binary
 
 hypothesis.settings.register_profile(
@@ -110,6 +112,17 @@ def redis(redis_installed):
         yield server
 
 
+@pytest.fixture(scope="session")
+def postgres_server():
+    if postgres_folder() is None:
+        (pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip)(NO_POSTGRES)
+    with PostgresServer() as server:
+        yield server
+
+
 def pytest_terminal_summary(terminalreporter):
     if redis_binary() is None:
         terminalreporter.write_line(INSTALL_HINT, yellow=True, bold=True)
+    if postgres_folder() is None:
+        message = f"The PostgreSQL tests cannot run, because {NO_POSTGRES}."
+        terminalreporter.write_line(message, yellow=True, bold=True)

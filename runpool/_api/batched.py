@@ -112,7 +112,7 @@ def batched(
 
     vars(of_one_item)["__signature__"] = inspect.signature(of_one_item)
     functools.update_wrapper(of_one_item, fn, ("__module__", "__name__", "__doc__"), ())
-    mark_wrapped(of_one_item, fn, scheduler, is_bare=False)
+    mark_wrapped(of_one_item, fn, scheduler, key, is_bare=False)
     mark_enough(of_one_item, batcher.enough)
     return of_one_item
 

@@ -98,7 +98,7 @@ class BaseLimiter:
             async def limited(*args: Any, **kwargs: Any) -> Any:
                 return await self._callers.run(options, fn, args, kwargs)
 
-            mark_wrapped(limited, fn, self._scheduler)
+            mark_wrapped(limited, fn, self._scheduler, key)
             return limited
 
         return wrap if fn is ... else wrap(fn)

@@ -5,22 +5,23 @@ disk and still survives the process, others can read meanwhile, and a power cut 
 commits but cannot corrupt it. While a batch runs, and after a crash, part of the data is in `-wal`
 and `-shm` files beside it. An empty `-lock` file is the writer's lock.
 
-The format is its `user_version`, and its `application_id` is the bytes `rnpl`. Format 2 has:
+The format is its `user_version`, and its `application_id` is the bytes `rnpl`. Format 3 has:
 
 - `results`: a row for each success. `digest` is 16 bytes of BLAKE2b over the item or its id, as
   `identity` spells it. `position` is the item's index. `id` is null, text, an integer or a pickle.
-  `value` is what the codec made, within SQLite's limit of a billion bytes. Delete a row to have
-  its item run again.
+  `value` is what the codec made, within SQLite's limit of a billion bytes. If the item is a path,
+  `file` has the size, time and SHA-256 that its job left that file with. Delete a row to have its
+  item run again.
 - `unfinished`: a row for each failure, where `at` is a Unix time, and `was_trouble` says whether it
   was taken for the server's. A row with no `error` only holds an item's place, so that it does not
   take an equal item's result.
 - `lookup` and `unfinished_lookup`: indexes, which each batch brings up to date as it begins.
-- `about`: the `job`'s digests, in JSON; the `codec`'s name; the last rows that are `indexed` and
-  `unfinished indexed`; and the last of the `format 1 rows`.
+- `about`: the `job`, as `change` describes; the `codec`'s name; the last rows that are `indexed`
+  and `unfinished indexed`; and the last of the `format 1 rows`.
 
-A file of format 1 is converted in one transaction. That format took a named tuple for a plain one
-and recorded no failures. So in its rows such items are told apart by position only, and reliably
-only if the input is a list or tuple.
+An older file is converted in one transaction. Format 2 had no `file`. Format 1 recorded no failures
+either, and took a named tuple for a plain one. So in its rows such items are told apart by position
+only, and reliably only if the input is a list or tuple.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 _APPLICATION = int.from_bytes(b"rnpl")
 _LOOKUP = """(
     digest BLOB, position INTEGER, row INTEGER, PRIMARY KEY (digest, position, row)
@@ -54,7 +55,7 @@ _SCHEMA = f"""
     CREATE TABLE lookup {_LOOKUP};
     COMMIT;
 """
-# What format 2 adds. A new file goes the same way as an old one, so the two cannot differ.
+# What each format adds. A new file goes the same way as an old one, so the two cannot differ.
 _TO_FORMAT_2 = (
     """CREATE TABLE unfinished (
         row INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -71,6 +72,7 @@ _TO_FORMAT_2 = (
     "INSERT INTO about SELECT 'format 1 rows', coalesce(max(row), 0) FROM results",
     "PRAGMA user_version = 2",
 )
+_TO_FORMAT_3 = ("ALTER TABLE results ADD COLUMN file TEXT", "PRAGMA user_version = 3")
 _NO_LOCKS = "win32-none" if sys.platform == "win32" else "unix-none"
 _LOGS = ("-wal", "-shm")  # SQLite's, beside the file while it is in use or after a crash
 
@@ -189,8 +191,9 @@ def format_of(connection: sqlite3.Connection) -> int:
 
 def migrate(writer: sqlite3.Connection) -> None:
     """Within the caller's transaction, so that a crash leaves the old format whole."""
-    for statement in _TO_FORMAT_2 if format_of(writer) == 1 else ():
-        writer.execute(statement)
+    for statements in (_TO_FORMAT_2, _TO_FORMAT_3)[format_of(writer) - 1 :]:
+        for statement in statements:
+            writer.execute(statement)
 
 
 def about(connection: sqlite3.Connection) -> dict[str, Any]:

@@ -27,7 +27,7 @@ LOOKUPS = {
 }
 
 
-Found = tuple[int, Any]  # a row's number, and its value or error
+Found = tuple[Any, ...]  # a row's number, and the columns that were asked for
 
 
 def identify(
@@ -85,11 +85,11 @@ def remove(writer: sqlite3.Connection, value: object, digest: bytes, format_1_ro
 class Finder:
     """Gives out the rows of one table that are numbered up to `last`, each once."""
 
-    def __init__(self, reader: sqlite3.Connection, table: str, column: str, last: int) -> None:
+    def __init__(self, reader: sqlite3.Connection, table: str, columns: str, last: int) -> None:
         self._reader, self._taken = reader, bytearray(last // 8 + 1)  # a bit for each row
         lookup = LOOKUPS[table][0]
         select = (
-            f"SELECT l.position, row, {column} FROM {lookup} AS l JOIN {table} USING (row) "
+            f"SELECT l.position, row, {columns} FROM {lookup} AS l JOIN {table} USING (row) "
             "WHERE l.digest = ?"
         )
         self._at = f"{select} AND l.position = ? AND l.row <= ?"
@@ -100,9 +100,9 @@ class Finder:
         self._reached: dict[tuple[str, bytes], tuple[int, int]] = {}
 
     def own(self, digest: bytes, position: int, last: int) -> Found | None:
-        for _, row, content in self._reader.execute(self._at, (digest, position, last)).fetchall():
-            if self._take(row):
-                return row, content
+        for found in self._reader.execute(self._at, (digest, position, last)).fetchall():
+            if self._take(found[1]):
+                return tuple(found[1:])
         return None
 
     def spare(
@@ -116,12 +116,12 @@ class Finder:
         after = position, _END, *self._reached.get((self._backwards, digest), (_END, 0))
         for query, between in ((self._forwards, before), (self._backwards, after)):
             rows = self._reader.execute(query, (digest, *between))
-            for passed, (place, row, content) in enumerate(rows):
+            for passed, (place, row, *content) in enumerate(rows):
                 if passed >= _FEW_EQUAL or (query, digest) in self._reached:
                     self._reached[query, digest] = place, row
                 if row <= last and not (place > position and is_wanted(place)) and self._take(row):
                     rows.close()
-                    return row, content
+                    return row, *content
         return None
 
     def _take(self, row: int) -> bool:

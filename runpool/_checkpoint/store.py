@@ -21,7 +21,9 @@ from .._base.credentials import without_credentials
 from . import file, rows
 from .change import Job
 from .checkpoint import Checkpoint
+from .contents import stamp_of
 from .identity import NotPlain, digest
+from .item_files import ItemFiles
 from .rows import Finder, Found
 from .values import can_run_code, codec_name, decode, encode, other_codec, stored_id
 
@@ -37,6 +39,7 @@ MISSING: Any = object()
 class _Item:
     """One that is being run."""
 
+    item: object
     digest: bytes
     position: int
     id: str | int | bytes | None
@@ -51,7 +54,10 @@ class Changes:
     results: list[tuple[Any, ...]] = field(default_factory=list)
     unfinished: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by row
     finished: list[tuple[int]] = field(default_factory=list)  # rows to delete from `unfinished`
+    stale: list[tuple[int]] = field(default_factory=list)  # rows to delete from `results`
+    files: list[tuple[str, int]] = field(default_factory=list)  # the new `file` of old rows
     size: int = 0  # bytes, roughly
+    to_read: int = 0  # bytes in the files that the new results' items name
 
 
 class Store:
@@ -62,7 +68,8 @@ class Store:
         self.unflushed = 0  # bytes in the log, roughly
         self._running: dict[int, _Item] = {}  # by position
         self._latest: dict[bytes, _Item] = {}  # the last of those with each digest
-        self._changes = Changes()
+        self._changes, self._files = Changes(), ItemFiles(checkpoint)
+        self._any_ran = self._is_started = False
         with file.explained(self._path), ExitStack() as opened:
             if can_run_code(checkpoint.codec):
                 file.check_owner(self._path)
@@ -77,7 +84,7 @@ class Store:
             self._starts_over = self._must_start_over()
             # A connection of its own, since the writer's may be busy in a thread.
             self._reader = opened.enter_context(closing(file.open_existing(self._path)))
-            self._results = Finder(self._reader, "results", "value", self._last["results"])
+            self._results = Finder(self._reader, "results", "value, file", self._last["results"])
             self._unfinished = Finder(
                 self._reader, "unfinished", "was_trouble", self._last["unfinished"]
             )
@@ -118,6 +125,7 @@ class Store:
             rows.index(writer)
             writer.execute("DELETE FROM about WHERE name = 'function'")  # format 1's record
             writer.executemany("REPLACE INTO about VALUES (?, ?)", about.items())
+        self._is_started = True
         self.unflushed += self.work_to_start // _TO_INDEX * _PER_ROW
 
     # Finding
@@ -125,7 +133,7 @@ class Store:
     def look_up(self, item: object, position: int) -> Any:
         """The item's stored value, or MISSING if it is to be run. `rest` must follow.
 
-        Raises if the item cannot be recognised, or has another's id.
+        Raises if the item cannot be recognised, has another's id, or is a file that has changed.
         """
         value, found = rows.identify(item, position, self._checkpoint.id)
         result = row = name = None
@@ -137,19 +145,31 @@ class Store:
         except sqlite3.Error:
             with file.explained(self._path):
                 raise
-        if result is not None:
+        if result is not None and (result[2] is None or self._file_allows(item, position, result)):
             if row is not None:
                 self._drop(row[0])
-            return decode(self._path, self._checkpoint.codec, *result)
+            return decode(self._path, self._checkpoint.codec, result[0], result[1])
         if self._checkpoint.id is not None:
             name = stored_id(value)
         if (equal := self._latest.get(found)) is not None:
             self._hold_place(equal)
         running = _Item(
-            found, position, name, None if row is None else row[0], bool(row and row[1])
+            item, found, position, name, None if row is None else row[0], bool(row and row[1])
         )
         self._running[position] = self._latest[found] = running
+        self._any_ran = True
         return MISSING
+
+    def _file_allows(self, item: object, position: int, result: Found) -> bool:
+        """Whether a stored result still stands, now that its item is known to be a file."""
+        row, _, stored = result
+        kept = self._files.check(item, position, stored)
+        if kept is None:
+            self._changes.stale.append((row,))
+        elif kept != stored:
+            self._changes.files.append((kept, row))
+        self._changes.size += _PER_ROW * (kept != stored)
+        return kept is not None
 
     def was_trouble(self, position: int) -> bool:
         return self._running[position].was_trouble
@@ -200,7 +220,7 @@ class Store:
     def add_result(self, position: int, value: object) -> None:
         item, codec = self._ended(position), self._checkpoint.codec
         try:
-            data = encode(codec, value)
+            data = encode(codec, value, lambda: self._job.credentials)
             # SQLite would refuse these, or a lone surrogate, and the whole commit with them.
             size = len(data if isinstance(data, bytes) or data.isascii() else data.encode())
             if size > self._largest:
@@ -212,7 +232,9 @@ class Store:
                 f"checkpoint {self._path} ({type(error).__name__}: {error}): return plain data, "
                 "or pass another codec="
             ) from error
-        self._changes.results.append((item.digest, position, item.id, data))
+        stamp = stamp_of(item.item) if self._files.are_checked else None
+        self._changes.results.append((item.digest, position, item.id, data, stamp))
+        self._changes.to_read += stamp.size + _PER_COMMIT if stamp else 0
         self._changes.size += size + _PER_ROW
         if item.row is not None:
             self._drop(item.row)
@@ -267,17 +289,24 @@ class Store:
 
     def work_to_commit(self, changes: Changes) -> int:
         """About how many bytes `commit` goes through."""
-        return changes.size if self.unflushed + changes.size < _LONGEST_LOG else _LONGEST_LOG
+        is_log_full = self.unflushed + changes.size >= _LONGEST_LOG
+        return (_LONGEST_LOG if is_log_full else changes.size) + changes.to_read
 
     def commit(self, changes: Changes) -> None:
         """All of them, or none."""
+        results = changes.results
+        if changes.to_read:
+            results = [(*row, stamp and stamp.stored()) for *row, stamp in results]
         with file.explained(self._path), self._writer as writer:
             if self.unflushed + changes.size >= _LONGEST_LOG:
                 # The commit after this also waits for the disk, as it starts the log afresh.
                 writer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
                 self.unflushed = 0
             writer.execute("BEGIN")
-            writer.executemany("INSERT INTO results VALUES (NULL, ?, ?, ?, ?)", changes.results)
+            writer.executemany("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?)", results)
+            if changes.stale or changes.files:
+                writer.executemany("DELETE FROM results WHERE row = ?", changes.stale)
+                writer.executemany("UPDATE results SET file = ? WHERE row = ?", changes.files)
             if changes.finished or changes.unfinished:
                 writer.executemany("DELETE FROM unfinished WHERE row = ?", changes.finished)
                 insert = "INSERT INTO unfinished VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
@@ -288,3 +317,7 @@ class Store:
         """The work is `unflushed`. If the disk is full, the log stays for the next to open it."""
         with file.explained(self._path):
             self._opened.close()
+        if self._is_started:
+            self._is_started = False
+            self._files.report()
+            self._job.batch_ended(self._any_ran)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import io
+import json
 import operator
 import pickle
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
-from urllib.parse import urlsplit
+from urllib.parse import quote, quote_plus, urlsplit
 
-from .._base.credentials import is_credential
+from .._base.credentials import is_credential, masked
 from .objects import package_of
 
 # Loading with these runs no code, so their files need not be private.
@@ -37,10 +40,13 @@ def other_codec(path: Path, stored: str, given: Codec) -> ValueError:
     )
 
 
-def encode(codec: Codec, value: object) -> str | bytes:
+def encode(codec: Codec, value: object, secrets: Callable[[], list[str]] = list) -> str | bytes:
+    """`secrets` gives the known credentials, which are kept out of an HTTP request."""
     if codec is not pickle or type(value) is str:
         return codec.dumps(value)
-    _Pickler(buffer := io.BytesIO()).dump(value)
+    pickler = _Pickler(buffer := io.BytesIO())
+    pickler.secrets = secrets
+    pickler.dump(value)
     return buffer.getvalue()
 
 
@@ -66,6 +72,8 @@ def stored_id(value: object) -> str | int | bytes:
 class _Pickler(pickle.Pickler):
     """It writes ordinary pickles, which name nothing of runpool's."""
 
+    secrets: Callable[[], list[str]]
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
             # pydantic makes `Reply[Answer]` as it is needed, so no module has it under that name.
@@ -77,7 +85,9 @@ class _Pickler(pickle.Pickler):
             is_message = base.__name__ in ("Request", "PreparedRequest", "Response")
             if is_message and package_of(base) in ("httpx", "httpx2", "requests"):
                 make, args, state, *_ = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-                return make, args, _without_credentials(state, base.__name__ != "Response")
+                is_request = base.__name__ != "Response"
+                state = _without_credentials(state, is_request)
+                return make, args, _without_known(state, self.secrets(), is_request)
         return NotImplemented
 
 
@@ -98,6 +108,33 @@ def _without_credentials(state: dict[str, Any], is_request: bool) -> dict[str, A
     if (url := state.get("url")) is not None:
         state["url"] = _bare_url(url)
     return state
+
+
+def _without_known(state: dict[str, Any], secrets: list[str], is_request: bool) -> dict[str, Any]:
+    """Mask them in a URL, a header or a request's body. This changes `state`."""
+
+    def mask(value: Any) -> Any:
+        text = str(value, "latin-1") if isinstance(value, bytes) else str(value)
+        if (clean := masked(text, spellings)) == text:
+            return value
+        return clean.encode("latin-1") if isinstance(value, bytes) else type(value)(clean)
+
+    spellings = [spelt for each in secrets for spelt in _spellings(each)]
+    for name in ("url", "_content", "body") if is_request else ("url",):
+        if state.get(name) and (name == "url" or isinstance(state[name], str | bytes)):
+            state[name] = mask(state[name])
+    for name, value in list((state.get("headers") or {}).items()):
+        if (clean := mask(value)) is not value:
+            state["headers"][name] = clean
+    return state
+
+
+@lru_cache(256)
+def _spellings(secret: str) -> set[str]:
+    """As it is, and as a path, a form and JSON would have it."""
+    raw = secret.encode("utf-8", "replace")
+    quoted = {quote(raw), quote(raw, safe=""), quote_plus(raw), json.dumps(secret)[1:-1]}
+    return {secret, raw.decode("latin-1"), *quoted}
 
 
 def _bare_url(url: Any) -> Any:

@@ -22,6 +22,7 @@ class _NoKey:
 
 # The default of `key`. It is not None, so that a forgotten argument cannot turn limits off.
 NO_KEY: Hashable = _NoKey()
+KEY_OF_WRAPPER = "_runpool_key"  # the attribute in which a checkpoint finds a wrapper's `key=`
 
 
 def _rank(priority: Any) -> float:
@@ -77,6 +78,11 @@ class JobOptions:
             setattr(new, name, getattr(self, name))
         new.computed = computed
         return new
+
+    @property
+    def given_key(self) -> object:
+        """The key, or the user's function that gives it."""
+        return next((each[2] for each in self.computed if each[0] == "key"), self.key)
 
     def computes(self, name: str) -> bool:
         return any(each[0] == name for each in self.computed)

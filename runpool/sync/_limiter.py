@@ -149,7 +149,7 @@ class BaseLimiter(Generic[Inner]):
             def limited(*args: Any, **kwargs: Any) -> Any:
                 return self._new_job(worked_out(options, args, kwargs)).run(fn, args, kwargs)
 
-            mark_wrapped(limited, fn, self)
+            mark_wrapped(limited, fn, self, key)
             return limited
 
         return wrap if fn is ... else wrap(fn)

@@ -240,7 +240,131 @@ CHANGES = {
         "STEPS",
         "STEPS = {'a': str.«upper|lower», 'b': len}\ndef job(p): return STEPS[p](p)",
     ),
+    "a setting that may be filled in": (
+        "self.model",
+        """
+        class Service:
+            def ask(self, p):
+                if self.model is None: self.model = 'default'
+                return p + self.model
+        (service := Service()).model = '«tiny|huge»'
+        job = service.ask
+        """,
+    ),
+    "a setting with a fallback": (
+        "MODEL",
+        """
+        MODEL = '«tiny|huge»'
+        def job(p):
+            global MODEL
+            try: return p + MODEL
+            except OSError: MODEL = 'fallback'
+        """,
+    ),
+    "a conversation": (
+        "messages",
+        """
+        messages = ['«tiny|huge»']
+        def job(p):
+            messages.append(p)
+            return len(messages)
+        """,
+    ),
+    "parameters that are updated": (
+        "PARAMS",
+        """
+        PARAMS = {'model': '«tiny|huge»'}
+        def job(p):
+            PARAMS.update({p: 1})
+            return len(PARAMS)
+        """,
+    ),
+    "a cache that is loaded": (
+        "cache",
+        """
+        cache = {'a': '«tiny|huge»'}
+        def job(p):
+            if p not in cache: cache[p] = p
+            return cache[p]
+        """,
+    ),
+    "the last of a list": (
+        "C[-2]",
+        "C = ['«tiny|huge»', 0]\ndef job(p):\n    C[-1] = p\n    return C[-2]",
+    ),
+    "a session's parameters": (
+        "session",
+        """
+        import requests
+        (session := requests.Session()).params = {'model': '«tiny|huge»'}
+        def job(p): return session.prepare_request(requests.Request('GET', 'http://a')).url
+        """,
+    ),
+    "a seed": ("rng", "import random\nrng = random.Random(«1|2»)\ndef job(p): return rng.random()"),
+    "a statement": (
+        "QUERY",
+        """
+        from psycopg import sql
+        QUERY = sql.SQL('SELECT {}').format(sql.Identifier('«tiny|huge»'))
+        def job(p): return QUERY.as_string()
+        """,
+    ),
+    "an offset": (
+        "DAYS",
+        "import pandas\nDAYS = pandas.offsets.BDay(«5|6»)\ndef job(p): return str(DAYS)",
+    ),
+    "a template's globals": (
+        "PAGE",
+        """
+        import jinja2
+        (PAGE := jinja2.Template('{{ model }}')).globals['model'] = '«tiny|huge»'
+        def job(p): return PAGE.render()
+        """,
+    ),
+    "a batch's key": (
+        "key=",
+        """
+        async def ask(prompts): return [runpool.current_job().key for _ in prompts]
+        job = runpool.batched(ask, 5, key='«tiny|huge»')
+        """,
+    ),
+    "a setting on a lazy module": (
+        "openai.api_version",
+        "import openai\nopenai.api_version = '«tiny|huge»'\ndef job(p): return openai.api_version",
+    ),
+    "a module's base URL": (
+        "openai",
+        "import openai\nopenai.base_url = 'http://«tiny|huge»'\njob = lambda p: bool(openai.chat)",
+    ),
+    "a library that the job imports": (
+        "sys.argv[1]",
+        "def job(p):\n    import sys as system\n    return system.argv[1]",
+    ),
+    "a file": ("the file config.py", "def job(p): return len(open('config.py').read())"),
+    "a module beside an SDK": (
+        "MODEL",
+        "sys.path.append('task')\nfrom handler import ask\njob = lambda p: ask(p)",
+    ),
+    "a published client's model": (
+        "self",
+        "sys.path.append('task')\nimport sdk\njob = sdk.Client('«tiny|huge»').ask",
+    ),
 }
+if sys.version_info >= (3, 12):
+    CHANGES["a type alias"] = (
+        "Answer",
+        """
+        import pydantic, typing
+        type Label = typing.Literal['«tiny|huge»'] | list[Label]
+        class Answer(pydantic.BaseModel): label: Label
+        def job(p): return len(Answer.model_json_schema())
+        """,
+    )
+if sys.version_info >= (3, 14):
+    CHANGES["a t-string"] = "T", "T = t'{[\"«tiny|huge»\", len]}'\ndef job(p): return T.strings"
+if sys.version_info >= (3, 15):
+    CHANGES["a lazy import"] = "config.MODEL", "lazy import config\ndef job(p): return config.MODEL"
+    CHANGES["a lazy name"] = "MODEL", "lazy from config import MODEL\ndef job(p): return MODEL"
 
 # The job returns the number of its process, so a second run that prints the same has run nothing.
 RESUMES = {
@@ -261,7 +385,7 @@ RESUMES = {
             calls += 1
             stats['calls'] += 1
             by_item[p] += 1
-            str([calls, stats, by_item])
+            str(stats['model'])
             return os.getpid()
         """,
     "counters in a closure and an object": """
@@ -269,20 +393,19 @@ RESUMES = {
             def __init__(self, *state): self.calls, self.seen = state
             def count(self, p):
                 self.calls += 1
-                self.seen.append(p if self.calls else None)
+                self.seen.append(p)
         def make(service, done):
             def job(p):
                 nonlocal done
                 done += 1
                 service.count(p)
-                repr(service)
                 return os.getpid()
             return job
         job = make(Service(«0, []|7, [7]»), «0|7»)
         """,
     "a cache that the job fills": """
         from collections import defaultdict
-        cache, groups = «{}|{'z': 1}», defaultdict(list«|, z=[1]»)
+        cache, groups = {}, defaultdict(list«|, z=[1]»)
         def ask(p, cache):
             if p not in cache:
                 cache[p.lower()] = os.getpid()
@@ -336,6 +459,25 @@ RESUMES = {
         from app.jobs import job as theirs
         def job(p): return theirs(p) and os.getpid()
         """,
+    "an SDK in a folder of its own": """
+        sys.path.append('task')
+        import sdk
+        client = sdk.Client('m')
+        def job(p): return client.ask(p) and sdk.started() and os.getpid()
+        """,
+    "a module that has become lazy": """
+        import json
+        «|json.__getattr__ = lambda name: 1 / 0»
+        def job(p): return json.loads(json.dumps(os.getpid()))
+        """,
+    "a log and a database that are written": """
+        import sqlite3
+        def job(p):
+            with open('job.log', 'a') as log, sqlite3.connect('own.db') as db:
+                db.execute('CREATE TABLE IF NOT EXISTS t (p)').execute('INSERT INTO t VALUES (1)')
+                log.write(p)
+            return os.getpid()
+        """,
     "a key in a client that is a model": """
         sys.path.append('site-packages')
         from chat import Chat
@@ -353,6 +495,17 @@ BESIDE = {
         def load(): return [Task()]
         """,
     "moved.py": "import os\n\n\ndef job(p):\n    return os.getpid()",
+    "task/handler.py": "MODEL = '«tiny|huge»'\ndef ask(p): return MODEL",
+    "task/sdk-1.0.dist-info/RECORD": "sdk/__init__.py,,\n",  # as `pip install --target` leaves it
+    "task/sdk/__init__.py": """
+        import time
+        STARTED = time.time()
+        def started(): return STARTED
+        class Client:
+            def __init__(self, model): self.model, self._id = model, time.time()
+            def ask(self, p): return self._id and STARTED
+            def close(self): ...
+        """,
     "site-packages/app/__init__.py": "",
     "site-packages/app/jobs.py": "from .words import model\ndef job(p): return p + model()",
     "site-packages/app/words.py": "MODEL = '«tiny|huge»'\ndef model(): return MODEL",

@@ -1,7 +1,11 @@
 """Credentials that a failure or a response carries in a less obvious place."""
 
+import os
+
 import httpx
 import pytest
+import requests
+from loopback import serve
 
 from runpool import Checkpoint, sync
 from runpool._base.credentials import without_credentials
@@ -50,3 +54,20 @@ def test_a_key_in_a_url_that_is_redirected_to(query, tmp_path):
         sync.map_concurrent(client.get, ["http://localhost/old"], checkpoint=kept)
     assert b"hunter2" not in kept.path.read_bytes()
     assert next(kept.results())[1].url == "http://localhost/new?page=2"
+
+
+@pytest.mark.parametrize("library", [httpx, requests], ids=lambda each: each.__name__)
+def test_a_known_key_anywhere_in_the_request_of_a_response(library, tmp_path, monkeypatch):
+    def job(how):
+        key = os.environ["WEATHER_API_KEY"]
+        options = {how: {"appid": key, "city": "Oslo"}}
+        return library.post(f"{server.url}/bot{key}/send", **options)
+
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("WEATHER_API_KEY", "hunter/two+2=")
+    kept, ways = Checkpoint(tmp_path / "db"), ["params", "json", "data", "headers"]
+    with serve(lambda *_: (200, "sunny", {})) as server:
+        live = sync.map_concurrent(job, ways, concurrency=1, checkpoint=kept)
+    assert b"hunter" not in kept.path.read_bytes() and "hunter" in str(live[0].url)
+    stored = [response for _, response in kept.results()]
+    assert [each.text for each in stored] == ["sunny"] * 4 and "city=Oslo" in str(stored[0].url)

@@ -197,7 +197,7 @@ SPOILT = {
     "text": (lambda path: path.write_text("a,b\n1,2\n"), "not a checkpoint"),
     "one byte": (lambda path: path.write_text("\n"), "not a checkpoint"),
     "another database": (other_database, "not a checkpoint"),
-    "newer": (lambda path: edit(path, "PRAGMA user_version = 3"), "format 3.*upgrade runpool"),
+    "newer": (lambda path: edit(path, "PRAGMA user_version = 4"), "format 4.*upgrade runpool"),
     "half": (lambda path: os.truncate(path, 8 * 4096), "damaged or truncated"),
     "a byte short": (lambda path: os.truncate(path, path.stat().st_size - 1), "damaged or trunc"),
 }

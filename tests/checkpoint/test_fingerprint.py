@@ -137,9 +137,10 @@ def test_settings_that_change_places():
 
 def test_which_names_are_credentials():
     yes = """API_KEY apiKey OPENAI_KEY OpenAIKey GITHUB_TOKEN token secret client_secret password
-        DB_PASSWORD X-Api-Key Authorization Set-Cookie AWS_ACCESS_KEY_ID API_KEY_2 apikey"""
+        DB_PASSWORD X-Api-Key Authorization Set-Cookie AWS_ACCESS_KEY_ID API_KEY_2 apikey PGPASSWORD
+        AWS_BEARER_TOKEN_BEDROCK GITHUB_PAT AZURE_STORAGE_CONNECTION_STRING"""
     no = """max_tokens sort_key key KEYS eos_token next_page_token TOKEN_LIMIT PASSWORD_RULES author
-        cache_key tokenizer secret_word keyword id _ 1"""
+        cache_key tokenizer secret_word keyword id _ 1 pat date_pat string"""
     assert [name for name in (yes + " " + no).split() if is_credential(name)] == yes.split()
 
 
@@ -162,8 +163,9 @@ def test_a_job_without_source():
         exec(text, names := {"MODEL": model, "log": list(log)})
         return names["job"]
 
-    assert of(job("a")) == of(job("a", log=[1]))
-    assert len({of(job("a")), of(job("b")), of(job("a", "MODEL * 2"))}) == 3
+    assert of(job("a")) == of(job("a"))
+    others = job("b"), job("a", "MODEL * 2"), job("a", log=[1])  # each name counts whole
+    assert len({of(job("a")), *map(of, others)}) == 4
 
 
 def test_wrappers_methods_and_callable_objects_are_seen_through():

@@ -19,7 +19,7 @@ from runpool._checkpoint.job.fingerprint import fingerprint
 
 HEAD = "import collections, contextvars, dataclasses, functools, logging, os, typing\n"
 HEAD += "import enum, pathlib, queue, random, string, types\n"
-HEAD += "import httpx, jinja2, numpy, pandas, pydantic, requests, sqlalchemy\n"
+HEAD += "import httpx, jinja2, numpy, pandas, pydantic, requests, runpool, sqlalchemy\n"
 HEAD += """
 def installed(name):  # a class that passes for another package's
     return type(name, (), {'__module__': 'argparse'})
@@ -165,6 +165,73 @@ CHANGES = {
             ("FILE = pathlib.Path('$APP_MODEL/a')", "os.path.expandvars(FILE)"),
         ]
     },
+    **{
+        f"a file, by {use}": f"""
+        os.environ['APP_MODEL'] = FILE = 'prompt.txt'
+        (HERE := pathlib.Path()).joinpath(FILE).write_text('«a|b»')
+        STYLE, FILES = 'prompt', {{'a': HERE / FILE}}
+        def load_prompt(name): return open(name).read()
+        def job(p, given=FILE):
+            local = HERE / 'prompt.txt'
+            return {use}
+        """
+        for use in [
+            "open('prompt.txt')",
+            "open(FILE, 'rb')",
+            "open(file=given, encoding='ascii')",
+            "open(local)",
+            "open(str(local), mode='r+')",
+            "open(os.environ['APP_MODEL'])",
+            "open(os.getenv('APP_MODEL', 'other.txt'))",
+            "open(os.path.join(HERE, STYLE + '.txt'))",
+            "open(f'{STYLE}.txt' if p else 'other.txt')",
+            "FILES['a'].open()",
+            "FILES['a'].read_text()",
+            "pathlib.Path('prompt.txt').read_text('utf-8')",
+            "(HERE.resolve() / 'a').with_name('%s.txt' % STYLE).read_bytes()",
+            "pathlib.Path('a').parent.joinpath('{}.txt'.format(STYLE)).open('rb')",
+            "pandas.read_csv(FILE)",
+            "numpy.loadtxt(fname=FILE)",
+            "load_prompt('prompt.txt')",
+        ]
+    },
+    "a model's private state": """
+        (model := installed('Model')())._weights = {'layer': [«1|2»]}
+        def job(p): return model(p)
+        """,
+    "a number that is read from a client": """
+        llm = type('Chat', (), dict(close=id, __module__='argparse'))()
+        llm.temperature = «1|2»
+        def job(p): return llm.ask(p, llm.temperature)
+        """,
+    "a subclass's headers": """
+        class Api(httpx.Client):
+            def ask(self, p): return self.get(p)
+        job = Api(headers={'Accept-Language': '«en|fr»'}).ask
+        """,
+    "a repeated parameter": "C = httpx.Client(params={'f': ['a', '«b|c»']})\njob = C.get",
+    "a server in a connection string": """
+        os.environ['APP_CONNECTION_STRING'] = 'AccountName=«a|b»;AccountKey=c'
+        def job(p): return os.getenv('APP_CONNECTION_STRING')
+        """,
+    "an old generator's seed": "rng = numpy.random.RandomState(«1|2»)\njob = lambda p: rng.rand()",
+    "a generator's subclass": "class R(random.Random): ...\njob = R(«1|2»).choice",
+    "an inner function's default": "M = «1|2»\ndef job(p): return (lambda M=M: M)()",
+    "a comprehension's source": "M = [«1|2»]\ndef job(p): return [M for M in M]",
+    "an inner class": """
+        M = «1|2»
+        def job(p):
+            class A: M = M
+        """,
+    "an object's own `add`": """
+        class Sum:
+            def add(self, p): self.total = p * «1|2»
+        total = Sum()
+        def job(p): total.add(p)
+        """,
+    "a wrapper's key": """
+        job = runpool.sync.Limiter()(lambda p: runpool.current_job().key, key='«a|b»')
+        """,
     "a model's token": "YES_TOKEN = '«Yes|True»'\njob = lambda p: YES_TOKEN",
     "a token to stop at": "STOP_TOKEN = '«a|b»'\njob = lambda p: STOP_TOKEN",
     "a long token": "TOKEN = '<|reserved_special_token_«1|2»|>'\njob = lambda p: TOKEN",
@@ -182,19 +249,129 @@ RESUMES = {
         class Api(httpx.Client):
             def ask(self, p): return self.get('http://localhost')
         reply = lambda _: httpx.Response(200)
-        job = Api(transport=httpx.MockTransport(reply), headers={'X-Id': '«1|2»'}).ask
+        job = Api(transport=httpx.MockTransport(reply), timeout=«1|2»).ask
         """,
     "a subclass of requests' session": """
         class Api(requests.Session):
-            def ask(self, p): self.mount(p, None)
+            def ask(self, p): self.cookies.set(p, p)
         job = Api().ask
         """,
     "a subclass of a logger": """
         log = type('Log', (logging.Logger,), {})('log')
         def job(p): log.debug(p)
         """,
-    "a default that is filled in": "D = {}\ndef job(p): D.setdefault('temperature', 0)",
     "a tally": "tally = collections.Counter()\ndef job(p): tally.update(('calls', 'asks'))",
+    "keys written in place": """
+        def job(p):
+            api_key: str = '«a|b»'
+            job.password = '«a|b»'
+        """,
+    "a method that is not called": """
+        @dataclasses.dataclass
+        class Task:
+            def show(self): return '«a|b»'
+        def job(task): return task.upper()
+        """,
+    "the order of a dict that is only looked up in": """
+        D = dict.fromkeys('«ab|ba»', 1)
+        def job(p): return p in D and D[p] and D.get(p)
+        """,
+    "methods that change places": """
+        class A:
+            def «a|b»(self): ...
+            def «b|a»(self): ...
+        def job(p): return A
+        """,
+    "generators without a seed": """
+        all = random.SystemRandom(), numpy.random.default_rng(), numpy.random.RandomState()
+        def job(p): return all[0].random(), all[1].random(), all[2].rand()
+        """,
+    "the modules' own generators": """
+        from random import gauss
+        from numpy.random import rand
+        def job(p): return random.uniform(0, 1), numpy.random.normal(), gauss(), rand()
+        """,
+    "what is only written": """
+        calls, log, seen, stats = «0|7», [«|1»], {«0|1»}, {'n': «0|7», 'model': 'm'}
+        by_item, groups = collections.Counter(«|'z'»), collections.defaultdict(list«|, z=[1]»)
+        def job(p):
+            global calls
+            calls += 1
+            stats['n'] += 1
+            by_item[p] += 1
+            log.append(p)
+            seen.update([p])
+            groups[p].extend([stats['model']])
+        """,
+    "a local that has a global's name": """
+        text = word = row = error = «1|2»
+        def job(p):
+            text = p.title().text if not p else [word for word in p]
+            try: return text, (lambda row: row)(p)
+            except ValueError as error: return error
+        """,
+    "a method that does not use its object": """
+        class Service:
+            def prompt(self, p): return p
+            def ask(self, p): return self.prompt(p)
+        (service := Service()).started = «1|2»
+        job = service.ask
+        """,
+    "a queue of asyncio's": "done = __import__('asyncio').Queue()\ndef job(p): done.put_nowait(p)",
+    "a thread's own storage": """
+        mine = __import__('threading').local()
+        def job(p): mine.calls = getattr(mine, 'calls', 0) + 1
+        """,
+    "a bar": """
+        bar = __import__('tqdm').tqdm(['http://«a|b»'], file=__import__('io').StringIO())
+        def job(p): bar.update()
+        """,
+    "cookies": """
+        (session := requests.Session()).cookies['visit'] = '«a|b»'
+        client, cookies = httpx.Client(cookies={'visit': '«a|b»'}), httpx.Cookies({'v': '«a|b»'})
+        def job(p): return session, client, cookies
+        """,
+    "passwords": """
+        URL, DSN = 'postgresql://me:«a|b»@db/x', "host=db password='«a|b» c' dbname=x"
+        os.environ['APP_CONNECTION_STRING'] = 'AccountName=me;AccountKey=«a|b»==;Suffix=x'
+        def job(p): return URL, DSN, 'redis://:«a|b»@db/0', os.getenv('APP_CONNECTION_STRING')
+        """,
+    "a key that the job does not read": """
+        def job(p): return p
+        job = runpool.sync.Limiter()(job, key='«a|b»')
+        """,
+    "a file that is written": """
+        OUT = pathlib.Path('out.txt')
+        def job(p):
+            with open('log.txt', 'a') as log, OUT.open(mode='a') as out, open(OUT, 'ab'):
+                log.write(p), out.write(p)
+        """,
+    "a credential's file": """
+        pathlib.Path('api_key.txt').write_text('«a|b»')
+        def job(p): return pathlib.Path('api_key.txt').read_text()
+        """,
+    "a generator that is used": "rng = numpy.random.default_rng(1)\ndef job(p): rng.random()",
+    "a queue": "done = queue.Queue()\ndef job(p): done.put(p)",
+    "a client that cannot be closed": """
+        engine = sqlalchemy.create_engine('sqlite://', pool_recycle=«1|2»)
+        def job(p): engine.connect().close(), engine.dispose()
+        """,
+    "an object that holds a credential": """
+        vars(login := installed('Login')()).update(token=None, expiry=«1|2»)
+        def job(p): return login
+        """,
+    "a template that has been loaded": """
+        pages = jinja2.Environment(loader=jinja2.DictLoader({'a': 'a'}))
+        def job(p): return pages.get_template(p).render()
+        """,
+    "tokens that were issued": """
+        HF_TOKEN, ACME_TOKEN = '«a|b»', '«a|b»9f8c1d7e-52b04a6c'
+        os.environ['YES_TOKEN'] = ACME_TOKEN
+        def job(p): dict(a=HF_TOKEN, b=ACME_TOKEN, c='$YES_TOKEN', token='«a|b»9f8c1d7e52b04a6c')
+        """,
+}
+
+FILLED = {
     "a counter in a base class": """
         class Base:
             calls = 0
@@ -203,6 +380,7 @@ RESUMES = {
             def ask(self, p): return super().ask(p)
         job = Service().ask
         """,
+    "a default that is filled in": "D = {}\ndef job(p): D.setdefault('temperature', 0)",
     "a counter in a context manager": """
         class Usage:
             calls = 0
@@ -227,54 +405,9 @@ RESUMES = {
         def job(p):
             if p not in cache: cache[p] = 1
         """,
-    "keys written in place": """
-        def job(p):
-            api_key: str = '«a|b»'
-            job.password = '«a|b»'
-        """,
-    "a method that is not called": """
-        @dataclasses.dataclass
-        class Task:
-            def show(self): return '«a|b»'
-        def job(task): return task.upper()
-        """,
-    "the order of a dict that is only looked up in": """
-        D = dict.fromkeys('«ab|ba»', 1)
-        def job(p): return p in D and D[p] and D.get(p)
-        """,
-    "methods that change places": """
-        class A:
-            def «a|b»(self): ...
-            def «b|a»(self): ...
-        def job(p): return A
-        """,
-    "generators without a seed": """
-        all = random.Random(), numpy.random.default_rng(), numpy.random.RandomState()
-        def job(p): return all[0].gauss(), all[1].random(), all[2].rand()
-        """,
-    "a generator that is used": "rng = numpy.random.default_rng(1)\ndef job(p): rng.random()",
-    "a queue": "done = queue.Queue()\ndef job(p): done.put(p)",
-    "a client that cannot be closed": """
-        engine = sqlalchemy.create_engine('sqlite://', pool_recycle=«1|2»)
-        def job(p): engine.connect().close(), engine.dispose()
-        """,
-    "an object that holds a credential": """
-        vars(login := installed('Login')()).update(token=None, expiry=«1|2»)
-        def job(p): return login
-        """,
-    "a model's bookkeeping": """
-        (model := installed('Model')())._words_id = «1|2»
-        def job(p): return model
-        """,
-    "a template that has been loaded": """
-        pages = jinja2.Environment(loader=jinja2.DictLoader({'a': 'a'}))
-        def job(p): return pages.get_template(p).render()
-        """,
-    "tokens that were issued": """
-        HF_TOKEN, ACME_TOKEN = '«a|b»', '«a|b»9f8c1d7e-52b04a6c'
-        os.environ['YES_TOKEN'] = ACME_TOKEN
-        def job(p): dict(a=HF_TOKEN, b=ACME_TOKEN, c='$YES_TOKEN', token='«a|b»9f8c1d7e52b04a6c')
-        """,
+    "a seeded generator": "rng = random.Random(1)\ndef job(p): rng.random()",
+    "a count": "n = __import__('itertools').count()\ndef job(p): next(n)",
+    "a conversation": "said = ['hello']\ndef job(p):\n    said.append(p)\n    return len(said)",
 }
 
 
@@ -286,8 +419,9 @@ def load(tmp_path, monkeypatch):
         exec(compile(path.read_text(), path, "exec"), vars(module))
         return module.job
 
-    for name in ("APP_MODEL", "YES_TOKEN", "PWD"):
+    for name in ("APP_MODEL", "APP_CONNECTION_STRING", "YES_TOKEN", "PWD"):
         monkeypatch.setenv(name, "")  # so that it is put back afterwards
+    monkeypatch.chdir(tmp_path)
     return load
 
 
@@ -299,10 +433,24 @@ def test_a_change_is_seen(change, load):
 
 @pytest.mark.parametrize("resume", RESUMES)
 def test_a_job_is_the_same_after_it_has_run_and_when_it_is_made_again(resume, load):
-    stored = fingerprint(job := load(RESUMES[resume], 1)).stored()
+    first = fingerprint(job := load(RESUMES[resume], 1))
     job("a")
-    assert not fingerprint(job).changes_since(stored)
-    assert not fingerprint(load(RESUMES[resume], 2)).changes_since(stored)
+    assert fingerprint(job).whole == first.whole == fingerprint(load(RESUMES[resume], 2)).whole
+    assert not first.opaque
+
+
+@pytest.mark.parametrize("name", FILLED)
+def test_a_job_that_changes_what_it_reads_runs_again_here_or_from_the_start(name, load, tmp_path):
+    def run(job, items):
+        sync.map_concurrent(job, items, concurrency=1, checkpoint=tmp_path / "db")
+
+    at_first = fingerprint(job := load(FILLED[name], 1)).whole
+    run(job, "a")
+    assert fingerprint(job).whole != at_first
+    run(job, "ab")
+    run(job, "abc")
+    run(load(FILLED[name], 1), "abcd")
+    assert len(list(Checkpoint(tmp_path / "db").results())) == 4
 
 
 def test_a_tables_method_does_not_make_pandas_the_programs():

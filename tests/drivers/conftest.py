@@ -1,19 +1,9 @@
-import os
 from contextlib import nullcontext
 
 import pytest
 from batches import stoppable_clock
 from libraries import FolderWitness, http_witness, postgres_witness, redis_witness
-from postgres_servers import INSTALL_HINT, PostgresServer, postgres_folder
 from redis_servers import Server
-
-
-@pytest.fixture(scope="session")
-def postgres_server():
-    if postgres_folder() is None:
-        (pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip)(INSTALL_HINT)
-    with PostgresServer() as server:
-        yield server
 
 
 @pytest.fixture(scope="session")
@@ -44,9 +34,3 @@ def postgres(new_witness):
 def loop_clock():
     with stoppable_clock() as clock:
         yield clock
-
-
-def pytest_terminal_summary(terminalreporter):
-    if postgres_folder() is None:
-        message = f"The PostgreSQL tests cannot run, because {INSTALL_HINT}."
-        terminalreporter.write_line(message, yellow=True, bold=True)

@@ -142,7 +142,7 @@ async def pushback(caps: dict[str, int]) -> None:
 
 
 async def checkpoints() -> None:
-    kept = runpool.Checkpoint("run.db", id=len, on_change="keep", codec=json)
+    kept = runpool.Checkpoint("run.db", id=len, ignore=["cache"], on_change="keep", codec=json)
     assert_type(await runpool.map_concurrent(size, urls, checkpoint=kept), list[int])
     assert_type(runpool.sync.map_concurrent(size, urls, checkpoint="run.db"), list[int])
 

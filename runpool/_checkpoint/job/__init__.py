@@ -1,6 +1,12 @@
 """Whether a job is still the one whose results are stored.
 
-A job is its code and the settings that it reads. `uses` finds the names in a function's bytecode,
-`program` follows a name to its value, `writes` finds the values that the job itself changes, and
-`fingerprint` makes digests of the rest. None of the program's functions is called on the way.
+A job is its code and whatever that code reads, as it is when the batch begins. `fingerprint` starts
+at the job and asks, for each function of the program's that it comes to:
+
+- `source`: what is its syntax tree?
+- `names`: which names does that tree read? And `files`: which files?
+- `program`: what does each name stand for? And `ownership`: is that the program's own?
+- `settings`: what is that value's digest? For another package's object it asks `foreign`.
+
+None of the program's functions is called on the way.
 """

@@ -64,9 +64,9 @@ def members(kind: type, program: Program) -> dict[str, Any]:
 
 
 def _is_generic(value: object) -> bool:
-    """Whether it is such as `list[Part]`, `Part | None` or `Literal["yes", "no"]`."""
+    """Whether it is such as `list[Part]`, `Part | None`, `Literal["yes"]` or a `type` alias."""
     is_typings = is_a(value, GenericAlias | UnionType) or package_of(type(value)) == "typing"
-    return is_typings and bool(typing.get_args(value))
+    return (is_typings and bool(typing.get_args(value))) or type(value).__name__ == "TypeAliasType"
 
 
 def _quoted_names(annotations: Iterable[Any]) -> Iterator[str]:

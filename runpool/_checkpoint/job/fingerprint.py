@@ -1,52 +1,275 @@
-"""A job's fingerprint: one digest of its code and its settings, and one of each by name.
+"""A job's fingerprint: one digest of its code and all that it reads, and one of each by name.
 
-The first decides whether the job has changed. The others only serve to say what has.
+A function that lies within a setting counts there by its code and its variables. The globals that
+it reads count apart, under their own names. So `ignore=` can leave one out, and change no other.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterator
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ..._base.credentials import is_credential, is_surely_credential
-from ..objects import ABSENT, instance_dict
-from .program import Bound, Program, Scope, is_runpools, wrapped_by
+from ..._base.credentials import Secrets, is_credential, is_credential_file
+from ..._values.options import KEY_OF_WRAPPER
+from ..contents import digest_of_file
+from ..objects import ABSENT, instance_dict, is_a
+from . import files, foreign, source
+from .names import Names, Path, Step, names_of, parameters
+from .ownership import is_runpools
+from .program import Bound, Program, Scope, scope_of, wrapped_by
 from .settings import LONG, NOTHING, Settings, joined
-from .source import Sources
-from .uses import Path, parameters
-from .writes import Writes
 
-_VARIABLE = re.compile(r"[A-Za-z]\w*")
+VERSION = 3  # of these rules. A file records it, and one with another is compared by a migration.
+FILE, VARIABLE = "the file ", "the environment variable "
+
+_CONTAINERS = (dict, list, set, deque, bytearray, defaultdict, Counter, OrderedDict)
+_NAME = re.compile(r"[A-Za-z]\w*")
 # As in $NAME, ${NAME}, %NAME%, %(NAME)s and {NAME}.
 _PLACEHOLDER = re.compile(r"[$%{]\(?(_*[A-Za-z]\w*)", re.ASCII)
+
+Found = set[tuple[str, bytes]]  # labels, each with its digest
 
 
 class Fingerprint(NamedTuple):
     whole: bytes
-    parts: dict[str, bytes]
-    credentials: set[str]  # that it came across, so that they can be kept out of messages
+    parts: dict[str, set[bytes]]  # by label, which two may share
+    labels: set[str]  # those of the parts, and all others that `ignore=` might mean
+    opaque: set[str]  # those of objects whose state could not be seen
+    credentials: set[str]  # that it came across, so that they can be kept out of the file
 
-    def stored(self) -> dict[str, Any]:
-        parts = {_short(joined(name)): _short(part) for name, part in self.parts.items()}
-        return {"whole": self.whole.hex(), "parts": parts}
 
-    def changes_since(self, stored: dict[str, Any]) -> list[str]:
-        if self.whole.hex() == stored["whole"]:
+def fingerprint(job: Any, ignore: Collection[str] = (), key: object = ABSENT) -> Fingerprint:
+    return Walk(job, ignore, key, Secrets()).fingerprint()
+
+
+def covers(name: str, label: str) -> bool:
+    """Whether to ignore that name is to ignore what has this label."""
+    is_reached_through = label.startswith((f"{name}.", f"{name}[", f"{name} (now "))
+    return is_reached_through or label in (name, FILE + name, VARIABLE + name)
+
+
+class Walk:
+    """Goes from the job to all that it reads. Each method that finds a part also notes it."""
+
+    def __init__(self, job: Any, ignore: Collection[str], key: object, secrets: Secrets) -> None:
+        self._job, self._ignore, self._secrets = job, ignore, secrets
+        self._program, self._sources = Program(job), source.Sources()
+        self.settings = Settings(self._program, secrets, self._of_call)
+        self.functions: dict[CodeType, tuple[Any, Names]] = {}  # the tree and the names of each
+        self._parts: defaultdict[str, set[bytes]] = defaultdict(set)
+        self._labels: set[str] = set()
+        self._opaque: set[str] = set()
+        self._shared: set[bytes] = set()  # what functions read besides their own variables
+        self._keys = [key]  # the `key=` of the map, and of each wrapper
+
+    def fingerprint(self) -> Fingerprint:
+        found = self.settings.whole(partial(self._job))
+        self._note_value("the job", self._job, NOTHING)
+        if any("key" in names.loose for _, names in self.functions.values()):  # `current_job().key`
+            found += [self._setting("key=", None, key) for key in list(self._keys)]
+        found += map(self._of_variable, sorted(_variables_named_by(self.settings.texts)))
+        whole = joined("job", *filter(None, found), *sorted(self._shared))
+        return Fingerprint(whole, {**self._parts}, self._labels, self._opaque, self._secrets.seen)
+
+    # Labels
+
+    def _is_ignored(self, label: str) -> bool:
+        self._labels.add(label)
+        return any(covers(name, label) for name in self._ignore)
+
+    def _note(self, label: str, digest: bytes, even_nothing: bool = False) -> bytes:
+        if self._is_ignored(label):
+            return NOTHING
+        if digest or even_nothing:
+            self._parts[label].add(digest)
+        return digest
+
+    def _setting(self, label: str, name: object, value: Any, only_looked_up: bool = False) -> bytes:
+        if self._is_ignored(label):
+            return NOTHING
+        digest = self.settings.named(name, value, only_looked_up)
+        self._note_value(label, value, digest)
+        if id(value) in self.settings.opaque:
+            self._opaque.add(label)
+        return digest
+
+    def _note_value(self, label: str, value: object, digest: bytes) -> None:
+        """A change within one of the program's functions is noted under that function's name."""
+        if not self._program.owns_function(function := self._program.innermost(value)):
+            self._note(label, digest)
+        elif not label.endswith(name := function.__code__.co_name):
+            self._note(f"{label} (now {name})", joined(name))
+
+    # Functions
+
+    def _of_call(self, bound: Bound) -> bytes:
+        """The digest of a function with the arguments that are bound to it."""
+        found = []
+        *wrappers, innermost = self._program.layers(bound)
+        for wrapper, _, _ in wrappers:
+            self._keys.append(instance_dict(wrapper).get(KEY_OF_WRAPPER, ABSENT))
+            if self._program.owns_function(wrapper):
+                found.append(self._of_own(Bound(wrapper, (), {})))
+            else:  # a decorator's options may be settings, such as a model
+                found += self._closure(wrapper, with_functions=False)
+                # `singledispatch` keeps the functions that it chooses among in this attribute.
+                found.append(self.settings.of(instance_dict(wrapper).get("registry", ABSENT)))
+        is_own = self._program.owns_function(innermost.function)
+        found.append(self._of_own(innermost) if is_own else self._of_foreign(innermost))
+        return joined("call", *filter(None, found))
+
+    def _of_foreign(self, bound: Bound) -> bytes:
+        """Another package's function goes by its name, and by all that it is given."""
+        function, args, kwargs = bound
+        if type(function) is FunctionType:
+            package = str(function.__globals__.get("__name__")).partition(".")[0]
+            label, name = f"the function {function.__qualname__}", f"{package}.{function.__name__}"
+            names = parameters(function.__code__)
+            found = [self._note(label if names else function.__qualname__, joined(name))]
+            if "<locals>" in function.__qualname__:
+                found += self._closure(function, with_functions=True)
+            if is_runpools(function):  # the others are its limits
+                self._keys.append(kwargs.get("key", ABSENT))
+                kwargs = {}
+        else:
+            digest = NOTHING if wrapped_by(function) is not ABSENT else self.settings.of(function)
+            names, found = (), [self._note("the job", digest)]
+        given = {names[n] if n < len(names) else f"argument {n}": v for n, v in enumerate(args)}
+        for key, value in sorted((given | kwargs).items()):
+            found.append(joined(key, self._setting(key, key, value)))
+        return joined("foreign", *found)
+
+    def _closure(self, function: Any, with_functions: bool) -> list[bytes]:
+        if type(function) is not FunctionType or is_runpools(function):
             return []
-        before = {name: stored["parts"].get(_short(joined(name))) for name in self.parts}
-        changed = [
-            name for name, was in before.items() if was not in (None, _short(self.parts[name]))
-        ]
-        added = [name for name, was in before.items() if was is None and self.parts[name]]
-        return changed + added or ["the job's settings"]
+        values = scope_of(Bound(function, (), {})).values
+        closure = [(name, values.get(name, ABSENT)) for name in function.__code__.co_freevars]
+        return [self._setting(n, n, v) for n, v in closure if with_functions or not callable(v)]
+
+    def _of_own(self, bound: Bound) -> bytes:
+        code, scope = bound.function.__code__, scope_of(bound)
+        if self._is_ignored(label := f"the code of {code.co_name}"):
+            return NOTHING
+        if code not in self.functions:
+            tree = self._sources.tree_of(code)
+            self.functions[code] = tree, names_of(bound.function, tree)
+            self.settings.texts.update(source.texts_in(code))
+        tree, names = self.functions[code]
+        digest = self._note(label, source.digest_of(code, tree, self._secrets))
+        own: Found = set()
+        shared: Found = set()
+        # In one order, since what is met first must not depend on the process.
+        for path in sorted(self._paths_read(scope, names), key=lambda path: (str(path), path.kind)):
+            (own if path.kind == "variable" else shared).update(self._of_path(scope, path))
+        shared.update(self._of_the_unnamed(scope, names))
+        for file in files.files_read(tree, names, partial(self._look, scope)) if tree else ():
+            shared.add(self._of_file(file))
+        extra = [name for name in bound.kwargs if name not in parameters(code)]  # for `**kwargs`
+        for label, given in (("the job's arguments", scope.others), ("the job's keywords", extra)):
+            own.add((label, self._setting(label, None, given) if given else NOTHING))
+        return self._of_function(digest, own, shared)
+
+    def _of_function(self, code: bytes, own: Found, shared: Found) -> bytes:
+        self._shared.update(joined(label, code, digest) for label, digest in shared if digest)
+        return joined("own", code, *[joined(*pair) for pair in sorted(own) if pair[1]])
+
+    # What a function reads
+
+    def _paths_read(self, scope: Scope, names: Names) -> set[Path]:
+        """What it only assigns to, or adds to, cannot change an answer."""
+        paths = set(names.reads)
+        for path in names.additions:
+            values = self._program.follow(scope, path)
+            keys = path.steps[len(values) - 1 : -1]  # as in `groups[key].append(item)`
+            if type(values[-1]) not in _CONTAINERS or any(step.is_attribute for step in keys):
+                paths.add(path)
+        named = names.reads | names.additions | names.targets
+        self._labels.update(map(str, named))
+        # It may get at a variable without naming it. `self` is there whether it is needed or not.
+        unnamed = scope.values.keys() - {path.root for path in named if path.kind == "variable"}
+        if not names.paths or _uses_any(names, "super", "locals", "vars", "eval"):
+            unnamed = set(scope.values)
+        else:
+            unnamed -= {"self", "cls"}
+        return paths | {Path("variable", name) for name in unnamed}
+
+    def _of_the_unnamed(self, scope: Scope, names: Names) -> Iterator[tuple[str, bytes]]:
+        """What it may read from an item's class, or by way of `globals()`."""
+        attributes = set(names.loose)
+        for path in names.reads | names.additions:
+            if path.kind == "variable" and path.root not in scope.values:
+                attributes.update(step.key for step in path.steps if step.is_attribute)
+        for label, name, value in self._program.members_of_items(scope, attributes):
+            yield label, self._setting(label, name, value)
+        if _uses_any(names, "globals", "eval") and not self._is_ignored("globals()"):
+            digest = self.settings.of_namespace(scope.function.__globals__)
+            yield "globals()", self._note("globals()", digest)
+
+    def _of_path(self, scope: Scope, path: Path) -> Iterator[tuple[str, bytes]]:
+        values = self._program.follow(scope, path)
+        for length in self._lengths_that_count(path, values):
+            followed, rest = path._replace(steps=path.steps[:length]), path.steps[length:]
+            names = [path.root, *(step.key for step in followed.steps)]
+            is_member = followed.steps and not followed.steps[-1].is_attribute
+            if is_member and is_credential(str(names[-2])):  # as in `API_KEYS["search"]`
+                names.pop()
+            only_looked_up = bool(rest) and (not rest[0].is_attribute or rest[0].key == "get")
+            label = str(followed)
+            yield label, self._setting(label, names[-1], values[length], only_looked_up)
+
+    def _lengths_that_count(self, path: Path, values: list[Any]) -> list[int]:
+        """The end of a path counts. But what a library's module or client does depends on its own
+        settings, and what lies within it on its version, so there only a setting counts as well."""
+        end, last = len(values) - 1, values[-1]
+        for length, value in enumerate(values):
+            if is_a(value, ModuleType) and not self._program.owns(value):
+                is_code = callable(last) or is_a(last, ModuleType)
+                is_setting = not is_code or self._program.owns(self._program.innermost(last))
+                # A module that the job imports may not have been loaded yet.
+                return [length] * (path.kind != "import") + [end] * is_setting
+            is_client = foreign.is_resource(type(value)) and not self._program.owns(type(value))
+            if is_client and length < end:
+                return [length] + [end] * (type(last) in (str, int, float, bool, type(None)))
+        return [end]
+
+    def _look(self, scope: Scope, path: Path) -> tuple[Any, tuple[Step, ...]]:
+        values = self._program.follow(scope, path)
+        if path == Path("global", "str") and values[0] is ABSENT:
+            return str, ()
+        value = ABSENT if self._is_ignored(str(path)) else values[-1]
+        return value, path.steps[len(values) - 1 :]
+
+    def _of_file(self, file: os.PathLike[str]) -> tuple[str, bytes]:
+        label = FILE + os.path.basename(file)
+        if is_credential_file(file) or self._is_ignored(label):
+            return label, NOTHING
+        return label, self._note(label, digest_of_file(file) or NOTHING, even_nothing=True)
+
+    def _of_variable(self, name: str) -> bytes:
+        value = os.environ.get(name)
+        if value is None:
+            return self._note(VARIABLE + name, NOTHING, even_nothing=True)
+        if name != "PWD" and self._secrets.is_secret(name, value):  # that one is a folder
+            self._labels.add(VARIABLE + name)
+            return NOTHING
+        text = self._secrets.without_password(value)
+        return self._note(VARIABLE + name, joined(name, os.fsencode(text)))
 
 
-def _short(digest: bytes) -> str:
-    return digest[:8].hex()
+def _uses_any(names: Names, *builtins: str) -> bool:
+    return any(path.kind == "global" and path.root in builtins for path in names.reads)
+
+
+def _variables_named_by(texts: set[str]) -> set[str]:
+    """There are many ways to read the environment, so every text is tried as a name in it."""
+    names = {text for text in texts if len(text) < LONG and _NAME.fullmatch(text)}
+    placeholders = {name for text in texts for name in _PLACEHOLDER.findall(text)}
+    return names | {name for name in os.environ if name in placeholders or _is_made_of(name, texts)}
 
 
 def _is_made_of(name: str, texts: set[str]) -> bool:
@@ -57,139 +280,3 @@ def _is_made_of(name: str, texts: set[str]) -> bool:
         for at in range(1, len(name) - 1)
         if name[at] == "_"
     )
-
-
-def fingerprint(job: Any) -> Fingerprint:
-    return _Walk(job).fingerprint()
-
-
-class _Walk:
-    def __init__(self, job: Any) -> None:
-        self._job, self._program, self._sources = job, Program(job), Sources()
-        self._writes = Writes(self._program, job)
-        self._settings = Settings(self._program, self._writes, self._of_call)
-        self._parts: defaultdict[str, set[bytes]] = defaultdict(set)  # two may share a name
-
-    def fingerprint(self) -> Fingerprint:
-        settings = self._settings
-        found = [settings.whole(partial(self._job))]
-        self._note_value("the job", self._job, NOTHING)
-        unset = {}
-        # There are many ways to read the environment, so every text is tried as a name in it.
-        names = {text for text in settings.texts if len(text) < LONG and _VARIABLE.fullmatch(text)}
-        names.update(name for name in os.environ if _is_made_of(name, settings.texts))
-        placeholders = {name for text in settings.texts for name in _PLACEHOLDER.findall(text)}
-        names.update(name for name in placeholders if name in os.environ)
-        for name in sorted(names):
-            label = f"the environment variable {name}"
-            if name not in os.environ:
-                unset[label] = NOTHING
-            elif name == "PWD" or not is_surely_credential(name, os.environ[name]):  # no password
-                found.append(self._note(label, joined(name, os.fsencode(os.environ[name]))))
-        parts = {name: joined("part", *sorted(each)) for name, each in self._parts.items()}
-        return Fingerprint(joined("job", *found), parts | unset, settings.credentials)
-
-    def _note(self, name: str, digest: bytes) -> bytes:
-        if digest:
-            self._parts[name].add(digest)
-        return digest
-
-    def _of_call(self, bound: Bound) -> bytes:
-        """The digest of a function with the arguments that are bound to it."""
-        found = []
-        *wrappers, innermost = self._program.layers(bound)
-        for wrapper in wrappers:
-            if self._program.owns_function(wrapper.function):
-                found.append(self._of_own(Bound(wrapper.function, (), {})))
-            else:  # a decorator's options may be settings, such as a model
-                found += self._closure(wrapper.function, with_functions=False)
-                # `singledispatch` keeps the functions that it chooses among in this attribute.
-                registry = instance_dict(wrapper.function).get("registry", ABSENT)
-                found.append(self._settings.of(registry))
-        is_own = self._program.owns_function(innermost.function)
-        found.append(self._of_own(innermost) if is_own else self._of_foreign(innermost))
-        return joined("call", *filter(None, found))
-
-    def _of_foreign(self, bound: Bound) -> bytes:
-        """Another package's function goes by its name, and by all that it is given."""
-        function, args, kwargs = bound
-        settings, found = self._settings, []
-        if type(function) is FunctionType:
-            name = function.__qualname__
-            package = str(function.__globals__.get("__name__")).partition(".")[0]
-            found = [joined(f"{package}.{function.__name__}")]
-            if "<locals>" in name:
-                found += self._closure(function, with_functions=True)
-            kwargs = {} if is_runpools(function) else kwargs  # those are its limits
-            names = parameters(function.__code__)
-        else:
-            name, names = "the job", ()
-            found = [NOTHING if wrapped_by(function) is not ABSENT else settings.of(function)]
-        self._note(f"the function {name}" if names else name, found[0])
-        given = {names[n] if n < len(names) else f"argument {n}": v for n, v in enumerate(args)}
-        for key, value in sorted((given | kwargs).items()):
-            found.append(joined(key, self._setting(key, key, value)))
-        return joined("foreign", *found)
-
-    def _closure(self, function: Any, with_functions: bool) -> list[bytes]:
-        if type(function) is not FunctionType or is_runpools(function):
-            return []
-        scope = self._program.scope(Bound(function, (), {}))
-        names = [n for n in scope.cells if with_functions or not callable(scope.values.get(n))]
-        return [self._of_path(scope, Path("variable", name))[1] for name in sorted(names)]
-
-    def _of_own(self, bound: Bound) -> bytes:
-        function, settings = bound.function, self._settings
-        scope, uses = self._program.scope(bound), self._program.uses(function)
-        code = self._sources.digest_of(function.__code__)
-        self._note(f"the code of {function.__code__.co_name}", code)
-        settings.texts |= uses.texts
-        named = {path.root for path in uses.reads if path.kind == "global"}
-        mentioned = {path.root for path in (*uses.reads, *uses.writes) if path.kind == "variable"}
-        # What it is given counts whole, unless all that it does with it is to read parts by name.
-        whole = scope.values.keys() - (mentioned - uses.rebound)
-        if named & {"super", "locals", "vars", "eval"}:
-            whole = set(scope.values)
-        paths = [*uses.reads, *(Path("variable", name) for name in whole)]
-        paths.sort(key=str)  # what is met first must not depend on the Python version
-        found = {pair for path in paths if (pair := self._of_path(scope, path))[1]}
-        for label, place in self._program.members_of_items(scope):
-            if not self._writes.covers(place):
-                found.add((label, self._setting(label, place.key, place.value)))
-        parts = [joined(label, digest) for label, digest in sorted(found)]
-        if scope.others:
-            parts.append(self._setting("the job's arguments", None, scope.others))
-        if extra := [name for name in bound.kwargs if name not in parameters(function.__code__)]:
-            parts.append(self._setting("the job's keywords", None, extra))  # `**kwargs` is a dict
-        if named & {"globals", "eval"}:
-            parts.append(self._note("globals()", settings.of_namespace(function.__globals__)))
-        return joined("own", code, *parts)
-
-    def _of_path(self, scope: Scope, path: Path) -> tuple[str, bytes]:
-        """The part of a path that can be followed, as it is written, and its value's digest."""
-        places = self._program.follow(scope, path)
-        followed = Path(path.kind, path.root, path.steps[: len(places) - 1])
-        label = str(followed)
-        names = [path.root, *(step.key for step in followed.steps)]
-        is_member = followed.steps and not followed.steps[-1].is_attribute
-        if is_member and is_credential(str(names[-2])):  # as in `API_KEYS["search"]`
-            names.pop()
-        if any(map(self._writes.covers, places)):
-            return label, NOTHING
-        value, rest = places[-1].value, path.steps[len(places) - 1 :]
-        if rest and rest[0].key in self._writes.keys_of(value):  # it is not there yet
-            return label, NOTHING
-        only_looked_up = bool(rest) and (not rest[0].is_attribute or rest[0].key == "get")
-        return label, self._setting(label, names[-1], value, only_looked_up)
-
-    def _setting(self, label: str, name: object, value: Any, only_looked_up: bool = False) -> bytes:
-        digest = self._settings.named(name, value, only_looked_up)
-        self._note_value(label, value, digest)
-        return digest
-
-    def _note_value(self, label: str, value: object, digest: bytes) -> None:
-        """A change within one of the program's functions is noted under that function's name."""
-        if not self._program.owns_function(function := self._program.innermost(value)):
-            self._note(label, digest)
-        elif not label.endswith(name := function.__code__.co_name):
-            self._note(f"{label} (now {name})", joined(name))

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..identity import NotPlain, digest
 from ..objects import ABSENT, class_attribute
+from .ownership import is_runpools
 from .program import MOST_WRAPPERS, wrapped_by
 from .source import Sources
 
@@ -20,7 +21,8 @@ _DEEPEST = 4  # levels of an argument that were searched for plain parts
 
 def changes_since(stored: dict[str, Any], job: object) -> list[str]:
     name, source, arguments, _ = _record(job, 0)
-    if name != stored["name"] or (source and stored["source"] and source != stored["source"]):
+    is_edited = source and stored["source"] and source != stored["source"]
+    if name != stored["name"] or is_edited:
         return [f"the code of {name}"]
     return [] if arguments == stored["arguments"] else [f"the arguments of {name}"]
 
@@ -41,7 +43,9 @@ def _record(fn: Any, depth: int) -> tuple[str, str | None, str, bool]:
             fn = call
         else:
             break
-    source = Sources().text_of(fn.__code__) if isinstance(fn, FunctionType) else None
+    # The text of `limit.run` is that of the release which wrote the file.
+    has_text = isinstance(fn, FunctionType) and not is_runpools(fn)
+    source = Sources().text_of(fn.__code__) if has_text else None
     name = str(getattr(fn, "__qualname__", type(fn).__qualname__)).rpartition("<locals>.")[2]
     return name, source and digest(source).hex(), digest(arguments).hex(), False
 

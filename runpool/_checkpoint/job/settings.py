@@ -14,7 +14,7 @@ import operator
 import random
 import typing
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import partial, partialmethod
 from hashlib import sha256
@@ -30,23 +30,12 @@ from types import (
 from typing import Any
 from uuid import UUID
 
-from ..._base.credentials import is_credential, is_surely_credential
+from ..._base.credentials import Secrets
 from ..identity import single
-from ..libraries import taken_apart
-from ..objects import (
-    ABSENT,
-    attributes,
-    has,
-    instance_dict,
-    is_a,
-    is_model,
-    package_of,
-    tuple_fields,
-)
-from . import classes, tables
-from .program import Bound, Program, getter_of, is_resource, is_runpools, wrapped_by
-from .uses import ANY
-from .writes import Writes
+from ..objects import ABSENT, attributes, has, instance_dict, is_a, package_of, tuple_fields
+from . import classes, foreign, tables
+from .ownership import is_runpools
+from .program import Bound, Program, getter_of, wrapped_by
 
 NOTHING = b""  # the digest of what is no setting
 
@@ -56,7 +45,6 @@ _SINGLE = (str, bytes, bytearray, numbers.Number, PurePath, UUID)
 _SINGLE_TIMES = (datetime.date, datetime.time, datetime.timedelta)
 _SORTABLE = ({str}, {int}, {bytes})
 _NAMESPACES = (SimpleNamespace, argparse.Namespace, partialmethod)
-_GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller, slice)
 
 
 def joined(kind: str, *parts: bytes) -> bytes:
@@ -65,21 +53,20 @@ def joined(kind: str, *parts: bytes) -> bytes:
 
 
 class Settings:
-    def __init__(self, program: Program, writes: Writes, of_call: Callable[[Bound], bytes]) -> None:
+    def __init__(self, program: Program, secrets: Secrets, of_call: Callable[[Bound], bytes]):
         self.texts: set[str] = set()  # that may name environment variables
-        self.credentials: set[str] = set()  # or what may be, to keep out of messages
-        self._program, self._writes, self._of_call = program, writes, of_call
+        self.opaque: set[int] = set()  # the ids of objects whose state could not be seen
+        self._program, self._secrets, self._of_call = program, secrets, of_call
         self._known: dict[object, tuple[object, bytes]] = {}  # the object keeps its id in use
-        self._client_state: dict[type, set[str]] = {}
         self._depth = 0
         self._postponed: list[Callable[[], bytes]] = []
 
-    def whole(self, value: object) -> bytes:
-        """The digest of the outermost value."""
+    def whole(self, value: object) -> list[bytes]:
+        """The digests of the outermost value, and of whatever lay too deep within it."""
         parts = [self.of(value)]
         for work in self._postponed:  # which grows meanwhile
             parts.append(work())
-        return joined("whole", *parts)
+        return parts
 
     def named(self, name: object, value: Any, only_looked_up: bool = False) -> bytes:
         """The digest of a value that goes by a name, which may say that it is a credential.
@@ -87,10 +74,8 @@ class Settings:
         The order of a dict cannot matter to a job that only looks up keys in it. That lets a table
         be built from a set, whose order differs in each process.
         """
-        if type(name) is str and is_credential(name) and (texts := _texts_in(value)) is not None:
-            self.credentials.update(each for each in texts if type(each) is str)
-            if all(is_surely_credential(name, each) for each in texts):
-                return NOTHING
+        if type(name) is str and self._secrets.is_secret(name, value):
+            return NOTHING
         if only_looked_up and type(value) in (dict, defaultdict, Counter):
             return self._once(("in any order", id(value)), value, partial(self._of_dict, sort=True))
         return self.of(value)
@@ -99,7 +84,7 @@ class Settings:
         kind = type(value)
         if kind is str and len(value) < LONG:
             self.texts.add(value)
-            return b"s" + str.encode(value, "utf-8", "surrogatepass")
+            return b"s" + self._secrets.without_password(value).encode("utf-8", "surrogatepass")
         if value is None or kind is bool or kind is float:
             return repr(value).encode()
         if kind is int:
@@ -127,118 +112,131 @@ class Settings:
 
     def _of_object(self, value: Any) -> bytes:
         kind = type(value)
-        if ANY in self._writes.keys_of(value):
-            return NOTHING
         if issubclass(kind, type):
             return self._of_class(value)
         if issubclass(kind, ModuleType):
-            if not self._program.owns(value):
-                return self.of(instance_dict(value).get("__name__"))
-            return self.of_namespace(instance_dict(value))
+            return self._of_module(value)
         if self._program.owns(kind):
-            fields = {"": value._name_} if issubclass(kind, enum.Enum) else attributes(value)
-            for name in fields.keys() & self._kept_by_clients(kind):
-                del fields[name]
-            inherited = self._content(value, is_own=True) or NOTHING
-            return joined("object", self.of(kind), inherited, self._pairs(value, fields))
-        if is_runpools(kind):
+            return self._of_own(value)
+        if is_runpools(kind) or foreign.holds_no_setting(kind):
             return NOTHING
         if wrapped_by(value) is not ABSENT:  # such as a function under `functools.cache`
             return self._of_call(Bound(value, (), {}))
-        if is_model(kind) or has(kind, "__dataclass_fields__") or issubclass(kind, _NAMESPACES):
-            fields = attributes(value)
-            if is_model(kind):  # it may be a client, which keeps its state in private attributes
-                fields = {k: v for k, v in fields.items() if not k.startswith("_")}
-            return joined(kind.__name__, self._pairs(value, fields))
-        if (content := self._content(value, is_own=False)) is not None:
-            return content
-        return NOTHING if is_resource(kind) else self._of_other(value)
+        if foreign.is_record(kind) or issubclass(kind, _NAMESPACES):
+            return self._of_record(value)
+        content = self._content(value, is_own=False)
+        return self._of_foreign(value) if content is None else content
 
-    def _of_other(self, value: Any) -> bytes:
-        """Another package's object, such as a fitted model, goes by what it shows of itself.
+    def _of_module(self, module: ModuleType) -> bytes:
+        names = instance_dict(module)
+        if self._program.owns(module):
+            return self.of_namespace(names)
+        public = {name: value for name, value in list(names.items()) if name[:1] != "_"}
+        return self.of(names.get("__name__")) + self._urls([public])  # as `openai.base_url`
 
-        Its private attributes hold ids and times that differ in each process, so of those only
-        arrays count. Nor does an attribute that is named as a cache. An object that holds a lock,
-        logger, file, client or credential is taken for a client, and goes by its class's name.
-        """
+    def _of_own(self, value: Any) -> bytes:
         kind = type(value)
-        if issubclass(kind, random.Random):  # it keeps no seed, and its state changes with use
-            return joined(kind.__name__)
-        fields = {k: v for k, v in attributes(value).items() if type(k) is str}
-        if any(map(is_credential, fields)) or any(map(is_resource, {*map(type, fields.values())})):
-            return joined(kind.__name__)
-        shown = {k: v for k, v in fields.items() if _is_shown(k, v)}
-        return joined(kind.__name__, self._pairs(value, shown, sort=True))
+        fields = {"": value._name_} if issubclass(kind, enum.Enum) else attributes(value)
+        inherited = self._content(value, is_own=True) or NOTHING
+        if of_client := fields.keys() & self._kept_by_clients(kind):
+            inherited += self._of_client(value)
+        own = {name: each for name, each in fields.items() if name not in of_client}
+        return joined("object", self.of(kind), inherited, self._pairs(own))
 
     def _kept_by_clients(self, kind: type) -> set[str]:
         """The attributes in which a base such as `httpx.Client` may keep its state."""
-        if kind not in self._client_state:
-            bases = [base for base in kind.__mro__ if not self._program.owns(base)]
-            members = [getter_of(each) for base in bases for each in vars(base).values()]
-            is_client = is_resource(kind) and any(map(is_resource, bases))
-            functions = [each for each in members if is_client and type(each) is FunctionType]
-            self._client_state[kind] = {n for each in functions for n in each.__code__.co_names}
-        return self._client_state[kind]
+        bases = [base for base in kind.__mro__[:-1] if not self._program.owns(base)]
+        if not any(foreign.is_resource(base) or foreign.holds_no_setting(base) for base in bases):
+            return set()
+        members = [getter_of(each) for base in bases for each in vars(base).values()]
+        return {n for each in members if type(each) is FunctionType for n in each.__code__.co_names}
+
+    def _of_record(self, value: Any) -> bytes:
+        """Another package's model, dataclass or namespace. A client keeps its public fields."""
+        fields, urls = attributes(value), NOTHING
+        if foreign.is_record(type(value)) and foreign.is_client(value):
+            fields = {name: each for name, each in fields.items() if name[:1] != "_"}
+            urls = self._urls(foreign.fields_within(value, foreign.URL_DEPTH))
+        return joined(type(value).__name__, self._pairs(fields)) + urls
+
+    def _of_foreign(self, value: Any) -> bytes:
+        if foreign.is_client(value):
+            return self._of_client(value)
+        fields = foreign.named_attributes(value)
+        state = foreign.state_in_c(value)
+        if state == "" and not fields and type(value) is not object:
+            self.opaque.add(id(value))
+        shown = [self.of(state)] if state else []
+        return joined(type(value).__name__, self._pairs(fields, sort=True), *shown)
+
+    def _of_client(self, client: Any) -> bytes:
+        if foreign.holds_no_setting(type(client)):
+            return NOTHING
+        public = foreign.public_settings(client)
+        urls = self._urls(foreign.fields_within(client, foreign.URL_DEPTH))
+        return (self._pairs(public, sort=True) if public else NOTHING) + urls
+
+    def _urls(self, all_fields: Iterable[dict[Any, Any]]) -> bytes:
+        urls: set[str] = set()
+        for fields in all_fields:
+            self._secrets.note_among(fields)
+            urls.update(foreign.urls_among(fields))
+        return joined("urls", *sorted(set(map(self.of, urls)))) if urls else NOTHING
 
     def _content(self, value: Any, is_own: bool) -> bytes | None:
         """The digest of a value of Python's or a library's, or of a subclass's share in one."""
         kind = type(value)
         if issubclass(kind, enum.Enum):
             return joined(kind.__name__, self.of(value._value_))
+        if issubclass(kind, random.Random):
+            return joined("Random", self.of(foreign.state_of(value)))
         if issubclass(kind, dict) and (is_own or package_of(kind) in ("builtins", "collections")):
             return self._of_dict(value)
         if (names := tuple_fields(kind)) is not None:
             fields = dict(zip(names, tuple.__iter__(value), strict=False))
-            return joined(kind.__name__, self.of(names), self._pairs(value, fields))
+            return joined(kind.__name__, self.of(names), self._pairs(fields))
         for base in (list, tuple, deque):
             if issubclass(kind, base):
-                members = list(base.__iter__(value))
-                for index in self._writes.keys_of(value):
-                    if type(index) is int and 0 <= index < len(members):
-                        members[index] = None
-                return joined(base.__name__, *self._each(members))
+                return joined(base.__name__, *self._each(list(base.__iter__(value))))
         for base in (set, frozenset):  # type: ignore[assignment]
             if issubclass(kind, base):
                 return joined("set", *self._unordered(list(base.__iter__(value))))
         for plain in (str, bytes, int, float) if is_own else ():
             if issubclass(kind, plain):
                 return self.of(*vars(plain)["__getnewargs__"](value))
+        depth = self._depth
         with suppress(Exception):  # a library's own code may fail, and then its value is not plain
-            return self._of_library(value, is_own)
+            return self._of_value(value, is_own) or (None if is_own else self._of_shape(value))
+        self._depth = depth
         return None
 
     def _of_dict(self, value: Any, sort: bool = False) -> bytes:
-        if ANY in self._writes.keys_of(value):
-            return NOTHING
         # An OrderedDict keeps an order of its own, which `move_to_end` changes.
         items = OrderedDict.items(value) if is_a(value, OrderedDict) else dict.items(value)
         factory = value.default_factory if type(value) is defaultdict else None
-        return joined("dict", self._pairs(value, dict(items), sort), self.of(factory))
+        return joined("dict", self._pairs(dict(items), sort), self.of(factory))
 
-    def _of_library(self, value: Any, is_own: bool) -> bytes | None:
+    def _of_value(self, value: Any, is_own: bool) -> bytes | None:
+        """One of a kind that we know, such as a date, an array or a template."""
         kind = type(value)
-        if (parts := taken_apart(value)) is not None:
+        if (parts := foreign.parts_of(value)) is not None:
             return joined(parts[0], self.of(parts[1]))
         may_be_single = issubclass(kind, _SINGLE + _SINGLE_TIMES) or package_of(kind) == "numpy"
         if may_be_single and (spelt := single(value)) is not None:
             if kind is str or (issubclass(kind, PurePath) and not is_own):
                 self.texts.add(str(value))
             return joined("single", spelt)
-        if is_own or is_resource(kind):
-            return None
+        return None
+
+    def _of_shape(self, value: Any) -> bytes | None:
+        """One that acts as a type, a collection or a function."""
+        kind = type(value)
         if (origin := typing.get_origin(value)) is not None:  # such as `list[Answer]`
-            return joined("generic", self.of(typing.get_args(value)), self.of(origin))
-        if issubclass(kind, _GETTERS):
-            return joined(kind.__name__, self.of(value.__reduce__()[:2]))
-        if package_of(kind) == "numpy" and kind.__name__ == "Generator":
-            bits = value.bit_generator
-            # Given no seed, numpy draws one of 128 bits.
-            is_drawn = type(seed := bits.seed_seq.entropy) is int and seed >= 2**64
-            return self.of((type(bits), None if is_drawn else seed, bits.seed_seq.spawn_key))
-        if package_of(kind) == "jinja2" and kind.__name__ == "Template":
-            return self.of(value.root_render_func)
+            return joined("generic", self.of(typing.get_args(value)), self._of_origin(origin))
+        if foreign.is_client(value):  # such as a cache with a lock, or a database
+            return None
         if issubclass(kind, Mapping):
-            return joined("dict", self._pairs(value, dict(value.items())))
+            return joined("dict", self._pairs(foreign.members_of(value)))
         if issubclass(kind, Set):
             return joined("set", *self._unordered(list(value)))
         if issubclass(kind, Sequence) or (package_of(kind) == "builtins" and has(kind, "mapping")):
@@ -248,23 +246,27 @@ class Settings:
             return joined(value.__name__, self.of(owner))
         return None
 
+    def _of_origin(self, origin: Any) -> bytes:
+        """What `Union`, `Literal` and `Annotated` are made of changes with each Python."""
+        if origin.__module__ in ("typing", "types"):
+            return self.of(origin.__name__.removesuffix("Type"))
+        return self.of(origin)
+
     def _of_class(self, kind: type) -> bytes:
         if not self._program.owns(kind):
             generic = vars(kind).get("__pydantic_generic_metadata__", {}).get("args")
             return joined(f"{package_of(kind)}.{kind.__name__}", self.of(generic))
         self.texts.update(classes.environment_names(kind))
-        members = self._pairs(kind, classes.members(kind, self._program), sort=True)
+        members = self._pairs(classes.members(kind, self._program), sort=True)
         return joined(kind.__name__, self.of(kind.__bases__), members)
 
     def of_namespace(self, names: dict[str, Any]) -> bytes:
         """The digest of all of a module's globals."""
         public = {k: v for k, v in names.items() if not k.startswith("__")}
-        return self._pairs(names, public, sort=True)
+        return self._pairs(public, sort=True)
 
-    def _pairs(self, holder: object, pairs: dict[Any, Any], sort: bool = False) -> bytes:
-        """With `sort`, the order of the keys does not count. This may change `pairs`."""
-        for key in self._writes.keys_of(holder):
-            pairs.pop(key, None)
+    def _pairs(self, pairs: dict[Any, Any], sort: bool = False) -> bytes:
+        """With `sort`, the order of the keys does not count."""
         if len(pairs) >= tables.ROWS and _can_be_sorted(pairs):
             keys = sorted(pairs) if sort else list(pairs)
             return joined("table", *self._each(keys), *self._each([*map(pairs.get, keys)]))
@@ -289,19 +291,13 @@ class Settings:
 
     def _of_rows(self, rows: list[Any], levels: int) -> bytes:
         """Like rows are split into columns, since those are more often of built-in values."""
-        written = self._writes.holders
-        if quick := tables.quick_digest(rows, unless=written):
+        if quick := tables.quick_digest(rows):
             return quick
         kind = type(rows[0])
-        if levels and (columns := tables.columns(rows, self._program.owns(kind), unless=written)):
+        if levels and (columns := tables.columns(rows, self._program.owns(kind))):
             parts = [joined(name, self._of_rows(each, levels - 1)) for name, each in columns]
             return joined("columns", self.of(kind), *parts)
         return joined("rows", *map(self.of, rows))
-
-
-def _is_shown(name: str, value: object) -> bool:
-    is_array = (package_of(type(value)), type(value).__name__) == ("numpy", "ndarray")
-    return "cache" not in name and (is_array or not name.startswith("_"))
 
 
 def _can_be_sorted(values: Collection[Any]) -> bool:
@@ -310,13 +306,3 @@ def _can_be_sorted(values: Collection[Any]) -> bool:
         columns = zip(*values, strict=True)
         return all(set(map(type, column)) in _SORTABLE for column in columns)
     return kinds in _SORTABLE
-
-
-def _texts_in(value: Any) -> list[Any] | None:
-    """A credential is text, or a collection of texts. A number or a regex of that name is none."""
-    members = [value]
-    if type(value) in (dict, list, tuple, set, frozenset):
-        members = list(value.values() if type(value) is dict else value)
-    if all(each is None or is_a(each, str | bytes) for each in members):
-        return members
-    return None

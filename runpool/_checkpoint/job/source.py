@@ -18,7 +18,7 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-from ..._base.credentials import is_surely_credential
+from ..._base.credentials import Secrets
 from ..identity import NotPlain, digest
 
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
@@ -31,12 +31,9 @@ class Sources:
     def __init__(self) -> None:
         self._files: dict[str, _File] = {}
 
-    def digest_of(self, code: CodeType) -> bytes:
-        if (node := self._file_of(code).definition(code)) is None:
-            return instructions(code)
-        # Decorators and defaults have been evaluated, and count by the values that they gave.
-        arguments = _meaning(node.args, skip=("defaults", "kw_defaults"))
-        return digest(repr((arguments, _meaning(node, skip=("args", "decorator_list")))))
+    def tree_of(self, code: CodeType) -> Any:
+        """The node that defines it, or None."""
+        return self._file_of(code).definition(code)
 
     def text_of(self, code: CodeType) -> str | None:
         """What format 1 went by: the text without its decorators, comments and all."""
@@ -50,6 +47,14 @@ class Sources:
         if code.co_filename not in self._files:
             self._files[code.co_filename] = _File(code.co_filename)
         return self._files[code.co_filename]
+
+
+def digest_of(code: CodeType, tree: Any, secrets: Secrets) -> bytes:
+    if tree is None:
+        return instructions(code)
+    # Decorators and defaults have been evaluated, and count by the values that they gave.
+    arguments = _meaning(tree.args, secrets, skip=("defaults", "kw_defaults"))
+    return digest(repr((arguments, _meaning(tree, secrets, skip=("args", "decorator_list")))))
 
 
 class _File:
@@ -81,15 +86,24 @@ class _File:
             flags = flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
             found = self._compiled[statement] = []
             with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-                found += _nested(compile(tree, "", "exec", flags, dont_inherit=True))
+                found += nested_code(compile(tree, "", "exec", flags, dont_inherit=True))
         return self._compiled[statement]
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
-            yield from _nested(constant)
+            yield from nested_code(constant)
+
+
+def texts_in(code: CodeType) -> Iterator[str]:
+    constants = list(code.co_consts)
+    for each in constants:  # which grows meanwhile
+        if isinstance(each, CodeType | tuple | frozenset):
+            constants += each.co_consts if isinstance(each, CodeType) else each
+        elif isinstance(each, str):
+            yield each
 
 
 def instructions(code: CodeType) -> bytes:
@@ -122,7 +136,7 @@ def _definition(statement: ast.AST | None, code: CodeType) -> ast.AST | None:
     return found
 
 
-def _meaning(root: ast.AST, skip: tuple[str, ...]) -> list[object]:
+def _meaning(root: ast.AST, secrets: Secrets, skip: tuple[str, ...]) -> list[object]:
     """The tree as a flat list. Empty fields are left out, since newer Pythons add some."""
     found: list[object] = []
     pending: list[Any] = [root]
@@ -132,19 +146,26 @@ def _meaning(root: ast.AST, skip: tuple[str, ...]) -> list[object]:
             found.append(len(node))
             pending += node
         elif isinstance(node, ast.Constant):
-            found.append(ascii(node.value))
+            value = node.value
+            found.append(ascii(secrets.without_password(value) if type(value) is str else value))
         elif not isinstance(node, ast.AST):
             found.append(node)
         else:
             skipped = (*_NOT_MEANING, *skip) if node is root else _NOT_MEANING
-            fields = {k: v for k, v in _fields(node).items() if v and k not in skipped}
+            fields = {k: v for k, v in _fields(node, secrets).items() if v and k not in skipped}
             found.append((type(node).__name__, *fields))
             pending += fields.values()
     return found
 
 
-def _fields(node: ast.AST) -> dict[str, Any]:
+def _fields(node: ast.AST, secrets: Secrets) -> dict[str, Any]:
     """A node's fields, less the indentation of a docstring and any credential written in place."""
+
+    def unless_secret(name: object, value: ast.expr | None) -> ast.expr | None:
+        text = value.value if isinstance(value, ast.Constant) else None
+        is_named_text = isinstance(name, str) and isinstance(text, str | bytes)
+        return None if is_named_text and secrets.is_secret(str(name), text) else value
+
     fields = dict(ast.iter_fields(node))
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef() if text := ast.get_docstring(node, False):
@@ -156,15 +177,8 @@ def _fields(node: ast.AST) -> dict[str, Any]:
             | ast.Assign(targets=[ast.Name(id=name) | ast.Attribute(attr=name)])
             | ast.AnnAssign(target=ast.Name(id=name) | ast.Attribute(attr=name))
         ):
-            fields["value"] = _unless_credential(name, node.value)
+            fields["value"] = unless_secret(name, node.value)
         case ast.Dict():
             names = [getattr(key, "value", None) for key in node.keys]
-            fields["values"] = list(map(_unless_credential, names, node.values))
+            fields["values"] = list(map(unless_secret, names, node.values))
     return fields
-
-
-def _unless_credential(name: object, value: ast.expr | None) -> ast.expr | None:
-    text = value.value if isinstance(value, ast.Constant) else None
-    if isinstance(name, str) and isinstance(text, str | bytes) and is_surely_credential(name, text):
-        return None
-    return value

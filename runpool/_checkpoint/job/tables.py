@@ -12,7 +12,6 @@ import datetime
 import gc
 import hashlib
 import marshal
-from collections.abc import Collection
 from decimal import Decimal
 from operator import length_hint
 from typing import Any
@@ -29,8 +28,8 @@ _DEEPEST = 8
 _LARGEST = 8 << 20  # members and characters in one level
 
 
-def quick_digest(rows: list[Any], unless: Collection[int]) -> bytes | None:
-    """None if the rows hold anything but built-in values, or an object whose id is in `unless`."""
+def quick_digest(rows: list[Any]) -> bytes | None:
+    """None if the rows hold anything but built-in values."""
     level = rows
     for _ in range(_DEEPEST):
         if not _BUILT_IN.issuperset(map(type, level)) or sum(map(length_hint, level)) > _LARGEST:
@@ -38,18 +37,14 @@ def quick_digest(rows: list[Any], unless: Collection[int]) -> bytes | None:
         below = gc.get_referents(*level)
         if not below:
             return hashlib.sha256(marshal.dumps(rows, 2)).digest()
-        if unless and not set(map(id, level)).isdisjoint(unless):
-            return None
         level = below
     return None
 
 
-def columns(
-    rows: list[Any], is_own: bool, unless: Collection[int]
-) -> list[tuple[str, list[Any]]] | None:
+def columns(rows: list[Any], is_own: bool) -> list[tuple[str, list[Any]]] | None:
     """Each field's values, if the rows are records of one class that have the same fields."""
     kind = type(rows[0])
-    if len(set(map(type, rows))) > 1 or not set(map(id, rows)).isdisjoint(unless):
+    if len(set(map(type, rows))) > 1:
         return None
     if kind in _PRINTABLE:
         return [("", list(map(str, rows)))]
