@@ -37,7 +37,7 @@ class Books:
         self.total = total = Total()
         self.submitters, self.holders = total.submitters, total.holders
         self.unstarted: dict[Ticket, None] = {}  # GRANTED, oldest first
-        self.loans: dict[Ticket, Loan] = {}  # by the job that has made requests
+        self.loans: dict[Ticket, Loan] = {}  # by each RUNNING job that has lent its slot
         self.blocked: Ticket | None = None  # the first in line, if some slots are free but too few
         self.heaviest = 1  # the largest weight since the limiter was last idle
         self.claims = 0  # see `Scheduler.claim`
@@ -49,6 +49,10 @@ class Books:
         self.listener: Listener | None = None
         # Calls to make once the change is over, each with its argument
         self.notices: deque[tuple[Callable[[Any], object], Any]] = deque()
+
+    def loan_of(self, ticket: Ticket) -> Loan | None:
+        """The loan that the ticket has made or is using, if that is still in force."""
+        return self.loans.get(ticket if ticket.loan is None else ticket.loan.job)
 
     def charged(self) -> Iterator[Ticket]:
         """The holders, but for those whose requests are charged to the rates in their stead."""

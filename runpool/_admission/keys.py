@@ -35,7 +35,7 @@ class Keys:
         state.users -= 1
         if not state.users:
             idle_at = max(state.paused_until, state.meters.idle_at() if state.meters else now)
-            if state.notes is not None:
+            if state.listener_state is not None:
                 idle_at = max(idle_at, state.keep_until)
             if idle_at <= now:
                 self._forget(state)

@@ -147,10 +147,6 @@ class Limits(ABC):
     def lend(self, ticket: Ticket, now: float, *, with_key: bool) -> None:
         """Undo `take` in full for a RUNNING ticket, but for its key's part unless `with_key`."""
 
-    def take_back(self, ticket: Ticket) -> bool:
-        """Take just the slots that it has lent, if that can be done at once."""
-        return False
-
     @abstractmethod
     def correction_for(self, ticket: Ticket) -> Correction:
         """For a ticket that has its grant. It also works once the attempt has ended."""
@@ -274,11 +270,6 @@ class LocalLimits(Limits):
                 keyed.take_back(charge, now) if with_key else keyed.finish(charge, now)
             ticket.charge = None
         self.release(ticket, now)
-
-    def take_back(self, ticket: Ticket) -> bool:
-        taken = self._slots is None or self._slots.take(ticket.weight)
-        self._take_stock()
-        return taken
 
     def correction_for(self, ticket: Ticket) -> Correction:
         def correct(amounts: Mapping[str, float], now: float) -> None:

@@ -85,7 +85,7 @@ class Moves(Books):
     def _free_slot(self, ticket: Ticket, now: float) -> None:
         """Undo `_grant`, and the `Limits.take` before it."""
         submitter, total = ticket.submitter, self.total
-        if not (self.loans and ticket in self.loans and self.loans[ticket].is_out):
+        if not (self.loans and ticket in self.loans):
             self.limits.release(ticket, now)
             total.active -= 1
             total.used -= ticket.weight
@@ -99,7 +99,9 @@ class Moves(Books):
         submitter.active -= 1
         submitter.used -= ticket.weight if submitter.weighted else 1
         if submitter.away or submitter.returning:
-            submitter.used += submitter.away.pop(ticket, 0) is None  # it had no place to give up
+            if ticket in submitter.away:
+                del submitter.away[ticket]
+                submitter.used += 1  # it had no place to give up
             submitter.returning.pop(ticket, None)
             self.let_back_in(submitter)
         if submitter.turn is None and submitter.line.size:
@@ -109,44 +111,32 @@ class Moves(Books):
             if key_state.lanes or key_state.stopped_lines:
                 self.order.reopen(key_state)
 
-    def _lend(self, job: Ticket, request: Ticket, now: float) -> None:
-        """Were a job and its request each to need a slot, a full limiter would deadlock.
+    def _lend(self, loan: Loan, request: Ticket, now: float) -> None:
+        """The job gives up its slot, and its key's too if the request has the same key.
 
-        So a job gives up its slot while it has any request, and they wait at its place in line,
-        ahead of the jobs that have yet to start. The first is charged to the rates in its stead.
+        Its requests wait at its place in line, ahead of the jobs that have yet to start. The first
+        is charged to the rates in its stead.
         """
+        job = loan.job
         request.rank, request.weight = request.rank or job.rank, max(request.weight, job.weight)
         request.seq = job.seq + (next(self._seq) % _FRACTIONS + 1) / (_FRACTIONS + 1)
-        if (loan := self.loans.get(job)) is None:
-            loan = self.loans[job] = Loan()
+        shared_key = job.key_state if job.key == request.key else None
+        if job not in self.loans:
+            self.loans[job] = loan
+            loan.borrowers.clear()  # of any that have outlived an earlier attempt
             request.cost = {**(job.cost or {}), **(request.cost or {})}
             if self.listener is not None:
                 self.listener.taken_back(job, now)
-        loan.requests[request] = None
-        loan.lends_key |= job.key == request.key
-        shared = job.key_state if loan.lends_key else None
-        if not loan.is_out:
-            self.limits.lend(job, now, with_key=shared is not None)
-            loan.is_out = True
+            self.limits.lend(job, now, with_key=shared_key is not None)
             self.total.active -= 1
             self.total.used -= job.weight
-        if shared is not None:
-            shared.holders.pop(job, None)
-            self.order.reopen(shared)
-
-    def _repay(self, job: Ticket, request: Ticket) -> None:
-        """A request has ended. After the last, the job has its slot back before anyone else can."""
-        if (loan := self.loans.get(job)) is not None and request in loan.requests:
-            del loan.requests[request]
-            if not loan.requests and self.limits.take_back(job):
-                loan.is_out = False
-                self.total.active += 1
-                self.total.used += job.weight
-                if (key := job.key_state) is not None and len(key.holders) < key.cap:
-                    key.holders[job] = None
+        loan.borrowers[request] = None
+        if shared_key is not None:
+            shared_key.holders.pop(job, None)
+            self.order.reopen(shared_key)
 
     def let_back_in(self, submitter: Submitter) -> None:
-        """Those that have stepped aside get their places back in the order in which they asked."""
+        """Those that have stepped out get their places back in the order in which they asked."""
         returning = submitter.returning
         while returning and submitter.used - len(returning) < submitter.cap:
             ticket = next(iter(returning))
@@ -216,8 +206,8 @@ class Moves(Books):
         if ticket.key_state is not None:
             ticket.key_state.succeeded += state == SUCCEEDED
             self._leave_key(ticket, now)
-        if self.loans and ticket.lender is not None:
-            self._repay(ticket.lender, ticket)
+        if ticket.loan is not None:
+            ticket.loan.borrowers.pop(ticket, None)
         if submitter.keeps_places and state in (SUCCEEDED, FAILED):
             submitter.kept += 1
             submitter.used += 1

@@ -351,14 +351,14 @@ class FairOrder(Order):
     # Numbers
 
     def _name(self, ticket: Ticket) -> tuple[float, object]:
-        return ticket.rank, ticket.key_state if ticket.lender is None else _REQUESTS
+        return ticket.rank, ticket.key_state if ticket.loan is None else _REQUESTS
 
     def _draw(self, ticket: Ticket) -> int:
         """A request on its job's slot goes before every key, since that job has had its turn.
 
         Otherwise each job would give up its slot to the next, and all would start at once.
         """
-        return next(self._numbers) if ticket.lender is None else -1
+        return next(self._numbers) if ticket.loan is None else -1
 
     def add(self, ticket: Ticket) -> None:
         if (share := self._shares.get(name := self._name(ticket))) is None:

@@ -15,7 +15,7 @@ A ticket's states. Only the scheduler moves it along an arrow.
 
 The listener may also make a ticket HELD as it is submitted, or while it is WAITING.
 
-A grant is provisional. It is made in whichever task frees a slot, and some turns of the loop pass
+A grant is provisional. It is made in whichever task frees a slot, and some passes of the loop pass
 before the job's own task runs and begins it. If a pause, a lower cap or a cancellation comes in
 between, the grant is taken back in full, so "no job starts after that" holds without any await.
 
@@ -75,6 +75,7 @@ class Ticket:
         "key",
         "key_state",
         "lane",
+        "met_trouble",
         "rank",
         "seq",
         "since",
@@ -92,7 +93,7 @@ class Ticket:
     may_wait = True  # false for `slot(wait=False)`, and for a caller that may be shed
     outer: Ticket | None = None  # for a direct call: the job of a map or queue that it is part of
     lends_place = False  # whether that job can only wait while this call does
-    lender: Ticket | None = None  # for a request: the job that makes it, if on the same limiter
+    loan: Loan | None = None  # for a request: that of the job that makes it, if on this limiter
 
     seq: (
         float  # breaks ties of rank, by arrival. A retry gets a new one, unless it keeps its place.
@@ -106,8 +107,9 @@ class Ticket:
         self.index = index
         self.state: str = NEW
         self.attempt = 1
+        self.met_trouble = False
         self.call_number = 0  # the listener's, for its latest attempt
-        self.failures: Any = None  # its runner's record of them, from the first to the job's end
+        self.failures: object = None  # pushback's record of them, from the first to the job's end
         self.error: BaseException | None = None  # once it has ended, why it did not succeed
         self.started: float | None = None  # when this attempt began, if known
         self.task: Task = None  # while it is RUNNING: the task that must finish it, if known
@@ -124,7 +126,7 @@ class Ticket:
         raise NotImplementedError
 
     def on_held(self) -> None:
-        """A notice for one that `lends_place`: its `outer` job may `step_aside` now."""
+        """A notice for one that `lends_place`: its `outer` job may `step_out` now."""
 
     def on_released(self) -> None:
         """If that job is away, it must `come_back` before the ticket is released again."""
@@ -139,20 +141,37 @@ class Ticket:
 
 
 class Loan:
-    """A RUNNING job's slot, from the job's first request to the end of its attempt."""
+    """A job's slot, which its requests to the same limiter have the use of.
 
-    __slots__ = ("is_out", "lends_key", "requests")
+    Were a job and its request each to need a slot, a full limiter would deadlock. So the job gives
+    up its slot at its first request, for the rest of that attempt. See `Moves._lend`.
+    """
 
-    def __init__(self) -> None:
-        self.requests: dict[Ticket, None] = {}  # those that have not ended
-        self.is_out = False  # whether the job is without its slot
-        self.lends_key = False  # whether its key's slot goes too: once a request has had that key
+    def __init__(self, job: Ticket) -> None:
+        self.job = job
+        # The scheduler's, for the present attempt
+        self.borrowers: dict[Ticket, None] = {}  # the requests that have not ended
+
+    def counts(self, ticket: Ticket, scope: Scope) -> bool:
+        """Whether a success of the job, or of one of its requests, shows that `scope` is served.
+
+        It is the requests that reach the server, so at first they count and the job does not. But a
+        job that has failed before may get as far as its failing request each time, and would count
+        as its own proof that the server works. So then only the job's success will do.
+        """
+        has_failed_before = self.job.failures is not None
+        if scope is ticket.submitter:
+            return True
+        if ticket is self.job:
+            return has_failed_before
+        is_requests_own_key = scope is ticket.key_state and scope is not self.job.key_state
+        return is_requests_own_key or not has_failed_before
 
 
 class Scope:
     """What a ticket must get past: a whole limiter, one of its submitters, or one of its keys."""
 
-    __slots__ = ("adaptive", "is_broken", "notes", "opens_at", "served", "succeeded")
+    __slots__ = ("adaptive", "is_broken", "listener_state", "opens_at", "served", "succeeded")
 
     key: Hashable = None
 
@@ -162,7 +181,7 @@ class Scope:
         self.opens_at = -math.inf  # `Controls`'s: the listener lets nothing start before this
         self.served = 0  # the listener's: the highest `call_number` that has been served
         self.is_broken = False  # the listener's: for `Statistics.breaker_open`
-        self.notes: Any = None  # the listener's: pushback keeps the scope's `Circuit` here
+        self.listener_state: object = None  # pushback keeps the scope's `Circuit` here
 
     @property
     def load(self) -> int:
@@ -295,9 +314,9 @@ class Submitter(Counted):
         self.backing_off: dict[Ticket, Entry] = {}  # each with its timer
         self.held: dict[Ticket, None] = {}
         self.expiries: dict[Ticket, Entry] = {}  # see `Scheduler.expire_at`
-        self.away: dict[Ticket, None] = {}  # RUNNING without a place: see `Scheduler.step_aside`
+        self.away: dict[Ticket, None] = {}  # RUNNING without a place: see `Scheduler.step_out`
         self.returning: dict[Ticket, Callable[[Any], object]] = {}  # they count in `used`
-        # An ASKING ticket has room set aside in `used` until its key turns out to be busy. Those
+        # An ASKING ticket has room reserved in `used` until its key turns out to be busy. Those
         # that have room are in `reserved`, last in order first, and `asking` gives the entry.
         self.asking: dict[Ticket, Entry | None] = {}
         self.reserved: Line[Ticket] = Line()
@@ -388,7 +407,7 @@ class KeyState(Scope):
         self.paused_until = -math.inf
 
         self.cap = math.inf  # `Controls`'s
-        self.keep_until = -math.inf  # the listener's: its notes matter until then
+        self.keep_until = -math.inf  # the listener's: its state matters until then
 
         # The scheduler's
         self.holders: dict[Ticket, None] = {}  # GRANTED or RUNNING

@@ -78,7 +78,7 @@ class Scheduler(Moves):
         self._alarm = Alarm(self.clock)
         self._delivering = False
         self._needs_upkeep = True  # whether `_dispatch` has work to do even if it grants nothing
-        self._last_suspect = -1.0  # the `seq` of the latest ticket to be checked for a deadlock
+        self._last_deadlock_check = -1.0  # the `seq` of the latest ticket to be checked
 
     def listen(self) -> Listener:
         """The listener, which is made when it is first needed."""
@@ -150,8 +150,8 @@ class Scheduler(Moves):
     def submit(self, ticket: Ticket, front: bool = False) -> None:
         """Put a NEW ticket in line. One that could never be granted fails at once."""
         submitter, limits, now = ticket.submitter, self.limits, self.clock.now()
-        if (lender := ticket.lender) is not None and self._may_lend(lender, ticket):
-            self._lend(lender, ticket, now)
+        if (loan := ticket.loan) is not None and self._may_lend(loan.job, ticket):
+            self._lend(loan, ticket, now)
         else:
             ticket.seq = -next(self._seq) - 1 if front else next(self._seq)
         if ticket.key is not None or ticket.weight > 1 or ticket.cost or limits.counts_units:
@@ -281,9 +281,10 @@ class Scheduler(Moves):
             self._end(ticket, state, error, now)
         else:
             self._wait_again(ticket, error, now)
-            self._hold(ticket) if state == HELD else self._back_off(
-                ticket, now + delay, keeps_place
-            )
+            if state == HELD:
+                self._hold(ticket)
+            else:
+                self._back_off(ticket, now + delay, keeps_place)
         if then is not None:
             self.notices.append((then, ticket))
         self._commit(now)
@@ -420,7 +421,7 @@ class Scheduler(Moves):
 
     # A map's job that only waits for a call of its own, which another limiter holds
 
-    def step_aside(self, ticket: Ticket) -> None:
+    def step_out(self, ticket: Ticket) -> None:
         """Let a RUNNING ticket give up its place in its map, so that the map reads on."""
         submitter = ticket.submitter
         submitter.away[ticket] = None
@@ -494,7 +495,7 @@ class Scheduler(Moves):
             if self.listener is not None:
                 self.listener.started(ticket, now)
         if self.blocked is not None or order.too_heavy is not None:
-            self._suspect_deadlock()
+            self._check_for_deadlock()
         if order.keys_to_count:
             order.count_rate_limited_keys()
         if not self.total.active or limits.borrow is not None:
@@ -518,11 +519,11 @@ class Scheduler(Moves):
         if not self.total.active and not self.total.pending:
             self.heaviest = 1
 
-    def _suspect_deadlock(self) -> None:
+    def _check_for_deadlock(self) -> None:
         """A heavy ticket has stopped a line, and holders that wait behind it may never get past."""
         for ticket in (self.blocked, self.order.too_heavy):
-            if ticket is not None and ticket.weight > 1 and ticket.seq != self._last_suspect:
-                self._last_suspect = ticket.seq
+            if ticket is not None and ticket.weight > 1 and ticket.seq != self._last_deadlock_check:
+                self._last_deadlock_check = ticket.seq
                 self.notices.append((partial(deadlock.review_behind, self), ticket))
         self.order.too_heavy = None
 

@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, overload
 from .._admission.limits import LocalLimits
 from .._base import checks
 from .._base.checks import Seconds
-from .._run.batcher import Batcher
-from .._run.callers import Callers
+from .._run.batches.batcher import Batcher
+from .._run.calls.callers import Callers
 from .._run.job import check_job_function, enough_for, mark_enough, mark_wrapped, new_scheduler
 from .._values.options import NO_KEY, JobOptions
 from .._values.pushback import Adaptive, cap_or_adaptive

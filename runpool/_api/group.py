@@ -13,8 +13,8 @@ from .._base import checks
 from .._base.checks import Seconds
 from .._base.errors import Deadlock, QueueFull
 from .._base.raising import add_notes, reraise
-from .._run.queue_engine import QueueEngine
-from .._run.queue_job import QueueJob
+from .._run.queue.engine import QueueEngine
+from .._run.queue.job import QueueJob
 from .._values.handle import Job
 from .._values.options import NO_KEY, Cost, JobOptions, Key, Priority, Weight, options_of
 from .._values.retry import Retry

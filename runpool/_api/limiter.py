@@ -14,9 +14,9 @@ from .._admission.scheduler import Scheduler
 from .._admission.slots import Slots, Tokens, is_tokens
 from .._base import checks
 from .._base.checks import Seconds
-from .._run.callers import Callers, Slot
+from .._run.calls.callers import Callers, Slot
+from .._run.calls.shedding import FairCallers
 from .._run.job import check_job_function, mark_wrapped, new_scheduler
-from .._run.shedding import FairCallers
 from .._values.by_key import KeyRules, PerKey, PerKeyRate
 from .._values.events import Event, Statistics
 from .._values.options import NO_KEY, Cost, JobOptions, Key, Priority, Weight, options_of

@@ -14,7 +14,7 @@ from .._admission.records import BACKING_OFF, HELD, Ticket
 from .._base import checks
 from .._base.checks import Seconds
 from .._base.loops import protected
-from .._run.queue_engine import QueueEngine
+from .._run.queue.engine import QueueEngine
 from .._values.events import Event, QueueStatistics
 from .._values.handle import Job
 from .._values.options import NO_KEY, Cost, Key, Priority, Weight, options_of

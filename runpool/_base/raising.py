@@ -20,7 +20,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from .credentials import without_credentials
-from .errors import JobCancelled
+from .errors import JobCancelled, Rejected
 
 _FULL_NOTES = 3  # past this many, an error like one already shown gets no traceback
 _LONGEST_NOTE = 20_000  # characters. A note quotes another error's notes, so they could multiply.
@@ -189,6 +189,11 @@ def add_notes(error: BaseException, others: list[BaseException]) -> None:
         shown.add(sort)
         texts.append(f"another error was raised while stopping:\n{textwrap.indent(text, '    ')}")
     _append_notes(error, texts)  # only now, since `error` may be the cause of the others
+
+
+def is_rejection(error: BaseException) -> bool:
+    """An SDK may have wrapped it."""
+    return isinstance(error, Rejected) or isinstance(error.__cause__, Rejected)
 
 
 def in_one_line(error: BaseException | None) -> str:

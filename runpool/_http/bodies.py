@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from .._base.loops import protected
-from .._run.call import Call
-from .._run.callers import Callers
+from .._run.calls.call import Call
+from .._run.calls.callers import Callers
 from ..sync._job import ThreadJob
 from .dropped import Watched
 

@@ -15,7 +15,7 @@ from .._base import checks
 from .._base.errors import ExecutorClosed, JobCancelled
 from .._base.loops import current_loop, protected
 from .._base.raising import reraise
-from .._run.guard import PATIENCE
+from .._run.tasks.guard import PATIENCE
 from .stragglers import Stragglers
 
 P = ParamSpec("P")

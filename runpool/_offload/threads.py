@@ -24,7 +24,7 @@ R = TypeVar("R")
 class _NoCap(anyio.CapacityLimiter):
     """Stands in for anyio's default limiter: the caller's concurrency is the only cap.
 
-    A real one with endless tokens would cost each job another turn of the loop.
+    A real one with endless tokens would cost each job another pass of the loop.
     """
 
     def __new__(cls) -> _NoCap:

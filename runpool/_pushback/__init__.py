@@ -1,1 +1,23 @@
-"""What to do when a server pushes back: `outage.py` is the rule, and `tuner.py` finds the limit."""
+"""What runpool does when a server pushes back: retries, pauses, the outage rule and `Adaptive`.
+
+The floors above use only the names here. `on_failure` is the one door for a failed attempt, and the
+place to start reading. Starts and successes come in through `Pushback`, the scheduler's listener.
+"""
+
+from .failures import Failures, failures_of, start_as_suspect
+from .outage.timing import READ_AHEAD
+from .pushback import Pushback, pushback_of
+from .verdict import Failure, Verdict, is_final, on_failure
+
+__all__ = [
+    "READ_AHEAD",
+    "Failure",
+    "Failures",
+    "Pushback",
+    "Verdict",
+    "failures_of",
+    "is_final",
+    "on_failure",
+    "pushback_of",
+    "start_as_suspect",
+]

@@ -7,10 +7,11 @@ import math
 from .._admission.records import Ticket
 from .._base.replies.headers import Quota
 from .._values.events import Event
+from .adaptive.quota import Quotas, Starts
+from .adaptive.tuning import Tuning
 from .holds import LONG
-from .outage import Circuit, began
-from .quota import Quotas, Starts
-from .tuning import Tuning
+from .outage.circuit import Circuit
+from .outage.timing import began
 
 
 class PacedCircuit(Circuit):

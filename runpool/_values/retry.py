@@ -140,26 +140,33 @@ def is_to_split(split: On, error: Exception) -> bool:
     return _matches(split, error, ())
 
 
-def delay_after(retry: Retry, attempt: int, error: Exception, wait: float | None) -> float | None:
+def delay_after(
+    retry: Retry, attempt: int, error: Exception, reading: Reading, wait: float | None
+) -> float | None:
     """Seconds until the next attempt, or None if this error is not one to retry.
 
     `wait` is that of a refusal, if pushback is dealing with it.
     """
-    inside = leaves(error)
-    asked = max((leaf.seconds for leaf in inside if isinstance(leaf, RetryAfter)), default=0.0)
-    if _is_ours(error) or max(asked, wait or 0) > LONGEST_PAUSE:
+    inside, readings = leaves(error), reading.members or (reading,)
+    if not _is_to_retry(retry, error, readings):
         return None
-    if retry.on is None:
-        readings = [read_error(each) for each in inside]
-        if any(each.meaning in (Meaning.BAD_ITEM, Meaning.NO_CREDIT) for each in readings):
+    if wait is None and retry.on is None:  # nothing but this `Retry` looks after the job
+        wait = max(each.wait or 0 for each in readings)
+        if wait > LONGEST_PLAIN_WAIT:
             return None
-        if wait is None and (wait := max(each.wait or 0 for each in readings)) > LONGEST_PLAIN_WAIT:
-            return None
-    elif not _matches(retry.on, error, RetryAfter):
+    named = max([wait or 0, *(leaf.seconds for leaf in inside if isinstance(leaf, RetryAfter))])
+    if named > LONGEST_PAUSE:
         return None
-    named = max(asked, wait or 0)
     is_only_refused = len(inside) == 1 or retry_afters(error)
     return named if named and is_only_refused else max(named, _backoff(retry, attempt, error))
+
+
+def _is_to_retry(retry: Retry, error: Exception, readings: tuple[Reading, ...]) -> bool:
+    if _is_ours(error):
+        return False
+    if retry.on is not None:
+        return _matches(retry.on, error, RetryAfter)
+    return not any(each.meaning in (Meaning.BAD_ITEM, Meaning.NO_CREDIT) for each in readings)
 
 
 def _backoff(retry: Retry, attempt: int, error: Exception) -> float:

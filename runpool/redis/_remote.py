@@ -157,7 +157,7 @@ class RedisLimits(Limits):
         return ticket.refusal()
 
     def _ask_standby(self, standby: Standby, ticket: Ticket) -> None:
-        """This may come a turn of the loop late, when there is no longer any need."""
+        """This may come a pass of the loop late, when there is no longer any need."""
         if ticket in self._tokens and self.link.trouble is not None and not self._closed:
             standby.ask(ticket, self.scheduler)
 

@@ -21,7 +21,7 @@ from .._admission.scheduler import Scheduler
 from .._api.limiter import Limiter
 from .._base.line import Entry
 from .._base.loops import protected
-from .._run.call import Call
+from .._run.calls.call import Call
 from .._values.options import JobOptions
 from . import _wire as wire
 

@@ -18,7 +18,7 @@ from urllib.parse import quote, unquote
 from uuid import UUID
 
 from .._admission.records import GRANTED, RUNNING, Ticket
-from .._run.call import Call
+from .._run.calls.call import Call
 from .._values.rates import Bucket, Rate, RateList
 
 LAYOUT = 2  # the version in every key's name

@@ -1,7 +1,7 @@
 """A job that runs in its caller's own thread.
 
 If the thread may visit the limiter, it asks for its slot itself. Otherwise, or if the job must
-wait, an errand on the limiter's loop does so as any caller would. The `ThreadJob` then holds the
+wait, a loop call on the limiter's loop does so as any caller would. The `ThreadJob` then holds the
 slot, until its thread says how the attempt ended.
 """
 
@@ -22,18 +22,24 @@ import outcome
 from .._admission.records import ENDED, NOT_BEGUN, RUNNING
 from .._base.errors import WrongResult
 from .._base.raising import reraise
-from .._run.call import Call
-from .._run.callers import Callers
+from .._run.calls.call import Call
+from .._run.calls.callers import Callers
 from .._run.job import Exchange, JobRecord, running
 from .._values.options import JobOptions
-from ._loop import Errand
+from ._loop import LoopCall
 from ._visits import Visits
 from ._waits import awaited_by, here
 
 
 class ThreadJob:
     __slots__ = (
-        "_errand", "_exchange", "_may_wait", "_options", "_threads_jobs", "_visits", "callers",
+        "_exchange",
+        "_loop_call",
+        "_may_wait",
+        "_options",
+        "_threads_jobs",
+        "_visits",
+        "callers",
         "record",
     )  # fmt: skip
 
@@ -41,7 +47,7 @@ class ThreadJob:
         self.callers, self._options, self._may_wait = callers, options, may_wait
         self._visits: Visits = callers.scheduler.visits  # type: ignore[assignment]
         self.record: Any = None  # a `Call`, once it has been submitted
-        self._errand: Errand[BaseException | None] | None = None  # while the thread waits for one
+        self._loop_call: LoopCall[BaseException | None] | None = None  # that the thread waits for
         self._exchange: Exchange | None = None  # if it is a transport's request
         self._threads_jobs: list[JobRecord] | None = None  # if it is one of those
 
@@ -72,7 +78,7 @@ class ThreadJob:
         if self.record is not None:
             self.callers.withdraw_if_waiting(self.record)
 
-    # An errand
+    # A loop call
 
     async def _next_attempt(self, outer: Sequence[JobRecord], *ending: Any) -> BaseException | None:
         """End the attempt that runs, if any, and begin the next. Else give the job's last error."""
@@ -109,21 +115,21 @@ class ThreadJob:
 
     def _wait_for_attempt(self, *ending: Any) -> BaseException | None:
         work = partial(self._next_attempt, tuple(here.jobs), *ending)
-        self._errand = errand = Errand(self._visits.loop, work)
-        errand.start()
+        self._loop_call = loop_call = LoopCall(self._visits.loop, work)
+        loop_call.start()
         # A worker thread learns that it has been cancelled only by asking. One that is cleaning
         # up after that must be left to finish.
         asks = running.get() is not None and isinstance(sys.exception(), Exception | None)
         slow = False
-        while not errand.done:
-            slow = not errand.bell.wait(briefly=asks) or slow
+        while not loop_call.done:
+            slow = not loop_call.waker.wait(briefly=asks) or slow
             if slow and asks:
                 with suppress(anyio.NoEventLoopError):
                     anyio.from_thread.check_cancelled()
-        self._errand = None
+        self._loop_call = None
         if self.record is not None and self.record.charge is not None:
             self._visits.post(self._started)  # a rate counts from now, however late we woke
-        return errand.result()
+        return loop_call.result()
 
     def end(self, error: BaseException | None) -> None:
         """End a block. Subscribers have been told by the time that this returns."""
@@ -131,11 +137,12 @@ class ThreadJob:
         if error is not None or not visits.take(self._ended):
             is_watched = error is not None or self.callers.scheduler.reporter.listening
             if is_watched and visits.loop.can_answer:
-                self._errand = errand = Errand(visits.loop, partial(self._next_attempt, (), error))
-                errand.start()
-                errand.wait()
-                self._errand = None
-                errand.result()
+                work = partial(self._next_attempt, (), error)
+                self._loop_call = loop_call = LoopCall(visits.loop, work)
+                loop_call.start()
+                loop_call.wait()
+                self._loop_call = None
+                loop_call.result()
             else:
                 self.let_go(error)
         self._leave()
@@ -154,16 +161,16 @@ class ThreadJob:
 
     def give_up(self) -> None:
         """Give back whatever is held or asked for, at any stage."""
-        errand = self._errand
-        is_busy = errand is not None and not errand.done
-        if errand is not None and is_busy:
-            errand.cancel()  # no attempt can begin after this
+        loop_call = self._loop_call
+        is_busy = loop_call is not None and not loop_call.done
+        if loop_call is not None and is_busy:
+            loop_call.cancel()  # no attempt can begin after this
         if is_busy or (self.record is not None and self.record.state not in ENDED):
             loop = self._visits.loop
             loop.post(self._visits.claimed, self._gave_up)
             self._leave()  # in case Ctrl-C comes again
-            if errand is not None:
-                errand.wait()
+            if loop_call is not None:
+                loop_call.wait()
             loop.catch_up()
         self._leave()
 

@@ -4,8 +4,8 @@ The engine belongs to its loop's thread. Other threads post their requests there
 out in the order posted. `_visits.py` has the one exception.
 
 Ctrl-C can interrupt a waiting thread between any two lines. So news never travels in a message that
-could be taken and then dropped. The loop sets a field and rings a bell, and the thread that hears
-it looks at the fields again.
+could be taken and then dropped. The loop sets a field and wakes the thread, which then looks at the
+fields again.
 """
 
 from __future__ import annotations
@@ -35,23 +35,23 @@ TICK = 0.1  # seconds. On Windows before Python 3.14, Ctrl-C is noticed only whe
 _no_fork = threading.RLock()
 
 
-class Bell:
-    """Wakes one thread. A ring that nobody waits for is kept."""
+class ThreadWaker:
+    """Wakes one thread. A wake-up that nobody waits for is kept."""
 
-    __slots__ = ("_rings",)
+    __slots__ = ("_wakes",)
 
     def __init__(self) -> None:
-        self._rings: SimpleQueue[None] = SimpleQueue()
+        self._wakes: SimpleQueue[None] = SimpleQueue()
 
-    def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(None)
+    def wake(self) -> None:
+        if self._wakes.empty():
+            self._wakes.put(None)
 
     def wait(self, *, briefly: bool = False) -> bool:
         """Return whether it has rung. The main thread always waits `briefly`, for a `TICK`."""
         briefly = briefly or threading.current_thread() is threading.main_thread()
         try:
-            self._rings.get(timeout=TICK if briefly else None)
+            self._wakes.get(timeout=TICK if briefly else None)
         except Empty:
             return False
         return True
@@ -126,14 +126,14 @@ class LoopThread:
             self.call(lambda: None)
 
     def run(self, work: Callable[[], Awaitable[R]]) -> R:
-        errand = Errand(self, work)
+        loop_call = LoopCall(self, work)
         try:
-            errand.start()
-            errand.wait()
+            loop_call.start()
+            loop_call.wait()
         except BaseException:
-            errand.cancel()
+            loop_call.cancel()
             raise
-        return errand.result()
+        return loop_call.result()
 
     def spawn(self, work: Callable[[], Any], context: Context) -> asyncio.Task[None]:
         self._tasks.add(task := self._loop.create_task(work(), name="runpool", context=context))
@@ -145,7 +145,7 @@ class LoopThread:
             self._idle.set()
 
     def close(self, *, wait: bool) -> None:
-        """End the loop and its thread, once every errand is done."""
+        """End the loop and its thread, once every loop call is done."""
 
         def close() -> None:
             self._closing = True
@@ -161,11 +161,11 @@ class LoopThread:
             self._thread.join(TICK)
 
 
-class Errand(Generic[R]):
+class LoopCall(Generic[R]):
     """An async function that a loop runs for a thread, in a copy of that thread's context."""
 
     def __init__(
-        self, loop: LoopThread, work: Callable[[], Awaitable[R]], bell: Bell | None = None
+        self, loop: LoopThread, work: Callable[[], Awaitable[R]], waker: ThreadWaker | None = None
     ) -> None:
         if loop.waits_for_caller:
             raise RuntimeError(
@@ -173,7 +173,7 @@ class Errand(Generic[R]):
                 "to anyio.to_thread.run_sync; in a subscriber, hand the work to another thread"
             )
         self.done = False
-        self.bell = bell or Bell()  # is rung once it is done
+        self.waker = waker or ThreadWaker()  # is woken once it is done
         self._loop, self._work = loop, work
         self._task: asyncio.Task[None] | None = None  # while `work` runs
         self._value: Any = None
@@ -201,7 +201,7 @@ class Errand(Generic[R]):
 
     def _end(self) -> None:
         self.done = True
-        self.bell.ring()
+        self.waker.wake()
 
     def cancel(self) -> None:
         """After this it will soon be done, even if Ctrl-C kept `start` from doing anything."""
@@ -219,7 +219,7 @@ class Errand(Generic[R]):
         """Until it is done. Clean-up can be set off where waiting is no use, by the garbage
         collector or a fork, and then this returns at once."""
         while not self.done and self._loop.can_answer:
-            self.bell.wait()
+            self.waker.wait()
 
     def result(self) -> R:
         try:

@@ -11,15 +11,15 @@ from .._api import limiter as api
 from .._api.maps import make_buffer
 from .._base.checks import Seconds
 from .._checkpoint.checkpoint import Checkpoint, StrPath
-from .._run.inputs import Items
-from .._run.progress import Progress
-from .._run.results import ResultList, Results
+from .._run.maps.inputs import Items
+from .._run.maps.progress import Progress
+from .._run.maps.results import ResultList, Results
 from .._values.events import Settled
 from .._values.options import NO_KEY
 from .._values.pushback import Adaptive
 from .._values.retry import Retry
-from ._batch import BlockingBatch, StreamBlock
 from ._limiter import BaseLimiter
+from ._map_run import BlockingMapRun, StreamBlock
 
 AnyLimiter: TypeAlias = BaseLimiter[Any] | api.Limiter
 
@@ -217,11 +217,11 @@ def stream_settled(
 
 
 def _run(given: dict[str, Any], results: Kept, *, fail_fast: bool) -> tuple[Kept, int]:
-    blocking = BlockingBatch(given, results, fail_fast=fail_fast)
+    blocking = BlockingMapRun(given, results, fail_fast=fail_fast)
     blocking.run()
-    return results, blocking.batch.count
+    return results, blocking.map_run.count
 
 
 def _stream(given: dict[str, Any], *, fail_fast: bool) -> StreamBlock[Any]:
     buffer = make_buffer(given, fail_fast=fail_fast)
-    return StreamBlock(BlockingBatch(given, buffer, fail_fast=fail_fast), buffer)
+    return StreamBlock(BlockingMapRun(given, buffer, fail_fast=fail_fast), buffer)

@@ -18,7 +18,7 @@ from .._values.events import Statistics
 from .._values.pushback import Breaker
 from .._values.rates import Rates
 from ._limiter import BaseLimiter, Limiter
-from ._loop import Errand, Process, this_process
+from ._loop import LoopCall, Process, this_process
 
 if TYPE_CHECKING:
     from .. import redis
@@ -135,12 +135,12 @@ class RedisLimiter(BaseLimiter["redis.RedisLimiter"]):
 
 
 class _Connection(AbstractContextManager[RedisLimiter]):
-    """The block of `connect`. In each process, an errand stays inside the async one."""
+    """The block of `connect`. In each process, a loop call stays inside the async one."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self._connect()  # for its checks
-        self._errands: dict[Process, tuple[Errand[None], asyncio.Event]] = {}
+        self._loop_calls: dict[Process, tuple[LoopCall[None], asyncio.Event]] = {}
         self._entered = self._left = False
 
     def _connect(self) -> Any:
@@ -159,7 +159,7 @@ class _Connection(AbstractContextManager[RedisLimiter]):
                     stack.callback(standby.unclaim)
                 async with connection as limiter:
                     joined.append(limiter)
-                    errand.bell.ring()
+                    loop_call.waker.wake()
                     await leave.wait()
 
         local = self._options["on_outage"]
@@ -169,16 +169,16 @@ class _Connection(AbstractContextManager[RedisLimiter]):
         joined: list[redis.RedisLimiter] = []
         connection, leave = self._connect(), asyncio.Event()
         connection.parents = parents
-        errand = Errand(this_process().loop, stay)
+        loop_call = LoopCall(this_process().loop, stay)
         try:
-            self._errands[this_process()] = errand, leave
-            errand.start()
-            while not joined and not errand.done:
-                errand.bell.wait()
-            errand.result()
+            self._loop_calls[this_process()] = loop_call, leave
+            loop_call.start()
+            while not joined and not loop_call.done:
+                loop_call.waker.wait()
+            loop_call.result()
         except BaseException:
-            errand.cancel()
-            errand.wait()
+            loop_call.cancel()
+            loop_call.wait()
             raise
         return joined[0]
 
@@ -192,11 +192,11 @@ class _Connection(AbstractContextManager[RedisLimiter]):
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self._left = True
-        if this_process() in self._errands:
-            errand, leave = self._errands[this_process()]
+        if this_process() in self._loop_calls:
+            loop_call, leave = self._loop_calls[this_process()]
             this_process().loop.post(leave.set)
-            errand.wait()
-            errand.result()
+            loop_call.wait()
+            loop_call.result()
 
     if not TYPE_CHECKING:
         __aenter__ = __aexit__ = checks.refusal(

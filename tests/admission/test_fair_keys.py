@@ -25,7 +25,7 @@ from runpool import (
 )
 from runpool._admission.order import FairOrder, Part, Share
 from runpool._admission.records import KeyState
-from runpool._run.shedding import Crowd
+from runpool._run.calls.shedding import Crowd
 from runpool.httpx import AsyncTransport
 from runpool.redis import RedisLimiter
 
@@ -186,7 +186,8 @@ async def test_a_jobs_requests_go_before_the_jobs_that_have_yet_to_start(clock):
     transport = AsyncTransport(limit, httpx.MockTransport(respond))
     async with httpx.AsyncClient(transport=transport) as client, background() as tasks:
         await call(tasks, limit, job, "a0 a1 a2 b0 c0")
-    assert probe.starts == [("a0", 0), ("a1", 3), ("b0", 6), ("c0", 9), ("a2", 12)]
+    # A job starts only in a moment when no request is waiting.
+    assert probe.starts == [("a0", 0), ("a1", 2), ("b0", 5), ("c0", 8), ("a2", 11)]
 
 
 async def test_a_key_at_its_own_limit_is_passed_over(clock):

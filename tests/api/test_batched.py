@@ -39,7 +39,7 @@ from runpool import (
     sync,
 )
 from runpool._run.job import usable_cpus
-from runpool._run.workers import Workers
+from runpool._run.tasks.workers import Workers
 
 
 def tokens(item):

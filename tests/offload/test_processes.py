@@ -28,7 +28,7 @@ from runpool import (
     sync,
 )
 from runpool._base.loops import current_loop
-from runpool._run.guard import Guard, new_guard
+from runpool._run.tasks.guard import Guard, new_guard
 
 
 async def test_as_many_processes_as_were_asked_for(two_backends, tmp_path):

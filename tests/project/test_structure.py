@@ -16,6 +16,7 @@ import runpool.redis
 from runpool._admission.limits import Limits
 from runpool._admission.records import Counted
 from runpool._admission.scheduler import Scheduler
+from runpool._pushback import Failures
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "runpool"
@@ -48,14 +49,17 @@ def floors_imported(file, tree):
     return [parts[0] for parts in imported(file, tree)]
 
 
-@pytest.mark.parametrize("floor", ["_admission", "_pushback"])
-def test_imports_form_no_circle(floor):
-    files = {file: tree for file, tree in SOURCES.items() if file.startswith(f"{floor}/")}
-    needs = {
-        file: {f"{floor}/{parts[1]}.py" for parts in imported(file, tree) if parts[0] == floor}
-        for file, tree in files.items()
-    }
-    assert any(needs.values()) and set(TopologicalSorter(needs).static_order()) == set(files)
+def file_of(parts):
+    """The file that an import reads its name from."""
+    paths = ("/".join(parts[:length]) for length in range(len(parts), 0, -1))
+    files = (path + end for path in paths for end in (".py", "/__init__.py"))
+    return next((file for file in files if file in SOURCES), "__init__.py")
+
+
+def test_imports_form_no_circle():
+    needs = {file: {*map(file_of, imported(file, tree))} - {file} for file, tree in SOURCES.items()}
+    assert "_run/tasks/workers.py" in needs["_run/tasks/pool.py"]
+    assert set(TopologicalSorter(needs).static_order()) == set(SOURCES)
 
 
 def test_no_import_points_up():
@@ -96,8 +100,8 @@ OWNERS = {
         *["entry", "lane", "turn", "next_lanes", "closed_from", "rate_limited_keys"],
     },
     ("_admission/limits.py",): {"paused_until", "meters"},
-    ("_pushback/pushback.py",): {"notes", "served", "call_number"},
-    ("_pushback/outage.py",): {"keep_until"},
+    ("_pushback/pushback.py", "_pushback/circuits.py"): {"listener_state", "served", "call_number"},
+    ("_pushback/outage/circuit.py",): {"keep_until"},
     ("_pushback/pacing.py",): {"limit"},
     ("_pushback/holds.py",): {"is_broken"},
 }
@@ -116,8 +120,28 @@ def test_tickets_do_not_change_their_own_state():
             if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
                 stores = [node for node in ast.walk(function) if isinstance(node, ast.Attribute)]
                 writes = any(n.attr == "state" and isinstance(n.ctx, ast.Store) for n in stores)
-                allowed = file in SCHEDULER or function.name == "__init__"
+                is_circuits = (file, function.name) == ("_pushback/outage/circuit.py", "_change")
+                allowed = file in SCHEDULER or function.name == "__init__" or is_circuits
                 assert allowed or not writes, f"{file}: {function.name}"
+
+
+def test_a_jobs_failures_have_one_writer():
+    fields = {name for name in vars(Failures) if re.fullmatch(r"_?[a-z]\w+", name)}
+    fields = (fields | {"is_suspect"}) - {"error", "call_number", "deadline", "was_refused"}
+    assert {"counted", "has_uncounted_failure"} <= fields
+    for file, tree in SOURCES.items():
+        assert file == "_pushback/failures.py" or not fields & assigned(tree), file
+        for node in ast.walk(tree):  # those four are the names of other things too
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                assert not re.search(r"\bfailures(_of\(.*\))?$", ast.unparse(node.value)) or (
+                    file == "_pushback/failures.py"
+                ), file
+
+
+def test_pushback_is_reached_through_its_one_interface():
+    for file, tree in SOURCES.items():
+        names = [parts for parts in imported(file, tree) if parts[0] == "_pushback"]
+        assert file.startswith("_pushback/") or {*map(file_of, names)} <= {"_pushback/__init__.py"}
 
 
 def test_nobody_reaches_into_the_scheduler():

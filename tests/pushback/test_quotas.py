@@ -25,8 +25,8 @@ from vendor_server import (
 import runpool
 from runpool import Adaptive, Limiter, check_response
 from runpool._base.replies.headers import Headers, Quota
-from runpool._pushback.quota import MOST_QUOTAS, MOST_UNANSWERED, Quotas, is_usable
-from runpool._pushback.tuner import Tuner
+from runpool._pushback.adaptive.quota import MOST_QUOTAS, MOST_UNANSWERED, Quotas, is_usable
+from runpool._pushback.adaptive.tuner import Tuner
 from runpool._run.job import running
 from runpool.httpx import AsyncTransport
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runpool._pushback.tuner import Tuner
+from runpool._pushback.adaptive.tuner import Tuner
 
 
 class Caller:

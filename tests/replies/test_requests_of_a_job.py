@@ -70,21 +70,19 @@ def failed(outcomes):
 
 
 @pytest.mark.parametrize("cap", [1, 3])
-async def test_a_job_lends_its_slot_and_has_it_back(clock, cap):
+async def test_a_job_lends_its_slot_for_good_and_only_its_map_bounds_it_then(clock, cap):
     async def job(item):
         jobs.add(item)
-        assert len(jobs) <= cap
+        assert len(jobs) <= 2 * cap
         for _ in range(2):
             await post(item)
-            await anyio.sleep(0.5)
-            assert limit.active_count == cap
-            await anyio.sleep(0.5)
+            await anyio.sleep(1)
         jobs.remove(item)
 
     jobs, limit = set(), Limiter(cap)
     async with (api := Api()).through(limit) as post:
-        await for_each(job, range(3 * cap), limiter=limit, concurrency=100)
-    assert api.peak == cap and now() == pytest.approx(12)
+        await for_each(job, range(4 * cap), limiter=limit, concurrency=2 * cap)
+    assert api.peak == cap and now() == pytest.approx(9)
 
 
 @pytest.mark.parametrize(("cap", "seconds"), [(1, 6), (3, 2)])

@@ -521,7 +521,7 @@ async def test_without_reference_counts_every_job_has_a_new_task(clock, face, mo
         return anyio.get_current_task().name.upper()
 
     monkeypatch.delattr(sys, "getrefcount")
-    monkeypatch.setattr("runpool._run.reuse._COUNTS_REFERENCES", False)
+    monkeypatch.setattr("runpool._run.tasks.reuse._COUNTS_REFERENCES", False)
     assert len(set(await face(job))) == 6
 
 

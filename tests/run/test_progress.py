@@ -125,7 +125,9 @@ async def test_tqdm_disable_silences_it(clock, monkeypatch, stream):
 @pytest.mark.parametrize("stream", [io.StringIO, Terminal])
 async def test_a_slow_batch_shows_seconds_for_each_job(clock, monkeypatch, stream):
     monkeypatch.setattr(sys, "stderr", screen := stream())
-    monkeypatch.setattr("runpool._run.progress.time", SimpleNamespace(monotonic=anyio.current_time))
+    monkeypatch.setattr(
+        "runpool._run.maps.progress.time", SimpleNamespace(monotonic=anyio.current_time)
+    )
     monkeypatch.setattr("tqdm.std.time", anyio.current_time)
     await for_each(Probe(1.5), range(2), concurrency=1, progress=True)
     assert "1.50s/job" in screen.getvalue().split("\r")[-1]

@@ -19,10 +19,11 @@ PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 def read_error(error: Any) -> Reading:
     """A group means what all of its errors do, with the longest wait."""
     if isinstance(error, BaseExceptionGroup):
-        readings = [read_error(each) for each in error.exceptions]
-        if len({each.meaning for each in readings}) > 1:
-            return UNKNOWN
-        return max(readings, key=lambda each: each.wait or 0)
+        inside = map(read_error, error.exceptions)
+        members = tuple(leaf for each in inside for leaf in each.members or [each])
+        is_mixed = len({each.meaning for each in members}) > 1
+        whole = UNKNOWN if is_mixed else max(members, key=lambda each: each.wait or 0)
+        return whole._replace(members=members)
     if (kind := _kind_of(error.__class__)) is None:
         return UNKNOWN
     if isinstance(kind, Meaning):

@@ -29,6 +29,7 @@ class Reading(NamedTuple):
     meaning: Meaning
     wait: float | None = None  # the seconds that a refusal has named
     reply: Reply | None = None
+    members: tuple[Reading, ...] = ()  # for a group: the reading of each error in it
 
 
 UNKNOWN = Reading(Meaning.UNKNOWN)

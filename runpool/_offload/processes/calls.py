@@ -17,7 +17,7 @@ from ..._base import checks
 from ..._base.errors import RunpoolError
 from ..._base.loops import current_loop, protected
 from ..._base.raising import note, reraise
-from ..._run.call import Call
+from ..._run.calls.call import Call
 from ..._run.job import JobRecord, mark_enough, running, usable_cpus
 from . import functions, messages
 from .messages import ALTERED, Kind, Pieces

@@ -25,7 +25,7 @@ import anyio.lowlevel
 from .messages import HEADER, Pieces, framed
 from .spawning import spawn
 
-_MOST_AT_ONCE = 1 << 20  # bytes to move in one turn of the loop
+_MOST_AT_ONCE = 1 << 20  # bytes to move in one pass of the loop
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 

@@ -1,0 +1,531 @@
+"""One scope's circuit: it sets failed jobs aside, brings them back, probes, and gives up.
+
+It is told of each call at once, by `started`, `failed`, `served` and `ended`. Whatever depends on
+the time, it does in `_review`, for which it keeps one timer.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from random import Random
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from ..._admission.controls import Controls
+from ..._admission.moves import Moves
+from ..._admission.records import IN_LINE, Counted, KeyState, Scope, Submitter, Ticket
+from ..._base.errors import Rejected
+from ..._base.line import Entry, is_in_line
+from ..._base.raising import in_one_line
+from ..._values.pushback import Breaker
+from ..adaptive.tuning import Tuning
+from ..failures import failures_of, is_suspect, own_error
+from ..holds import LONG, Holds
+from . import timing
+from .states import BANNED, CLOSED, DRAINING, OPEN, Change, after
+from .timing import BAN_GAP, FIRST_GAP, HUNG, MOMENT, QUOTA_WAIT, READ_AHEAD, began
+from .waiting import RetryBudget, Waiting, source_of
+
+
+class Tools(NamedTuple):
+    """What all the circuits of one limiter share."""
+
+    moves: Moves
+    controls: Controls
+    holds: Holds
+    breaker: Breaker  # for its numbers
+    has_breaker: bool  # whether that is the user's
+    random: Random
+
+
+class Arrival(Enum):
+    """What an open circuit does with a job that comes, unless it turns that job away."""
+
+    LINE = auto()  # it may wait in line, while the calls in flight end
+    HOLD = auto()
+    PROBE = auto()
+
+
+@dataclass(slots=True)
+class Spell:
+    """What is known of the present trouble. It is forgotten when the circuit closes."""
+
+    began: float = math.inf
+    row: set[object] = field(default_factory=set)  # the calls, or keys, that have failed in a row
+    row_from: int = 0  # the number of the first of those calls
+    opened_at: float = -math.inf
+    was_refused: bool = False  # whether the latest failure was a refusal
+    first_pause_ends: float = math.inf
+    named_until: float = -math.inf  # the end of the latest wait that the server has named
+    banned_until: float = -math.inf
+    probed_at: float = -math.inf  # when the latest probe was sent, or else the breaker opened
+    newest_failed_at: float = -math.inf  # when the newest call that has failed was sent
+
+
+@dataclass(slots=True)
+class Wait:
+    """One wait for the server, from its first probe until it runs out."""
+
+    began: float = math.inf
+    probe: Ticket | None = None  # from when it is chosen until its call ends
+    probes: int = 0
+    ran_out_at: float = math.inf
+    lost: WeakKeyDictionary[Submitter, int] | None = None  # how many jobs of each map it has cost
+
+
+class Circuit:
+    tuning: Tuning | None = None
+    parent: Circuit | None = None  # for a key: the circuit of its limiter or map
+    is_unknown = False  # for a key: whether it has never answered, while others have
+    _timer: Entry | None = None
+    _error: Exception | None = None  # the latest
+    _latest_failed = 0  # a call's number
+    _failed_at = _served_at = -math.inf
+
+    def __init__(self, scope: Scope, tools: Tools) -> None:
+        self.scope, self._tools = scope, tools
+        self._moves, self._breaker = tools.moves, tools.breaker
+        self.state, self._spell, self._wait = CLOSED, Spell(), Wait()
+        self.waiting = Waiting()
+        self._budget = RetryBudget(scope.succeeded, tools.breaker.failures)
+
+    def _change(self, change: Change) -> None:
+        self.state = after(change, self.state)
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in OPEN
+
+    @property
+    def has_given_up(self) -> bool:
+        return self.is_open and self._wait.ran_out_at < math.inf
+
+    @property
+    def probe(self) -> Ticket | None:
+        return self._wait.probe
+
+    @property
+    def row_from(self) -> int:
+        return self._spell.row_from
+
+    # Calls
+
+    def started(self, ticket: Ticket, now: float) -> None:
+        if ticket is self.probe:
+            self._spell.probed_at, self._wait.began = now, min(self._wait.began, now)
+
+    def ended(self, ticket: Ticket, now: float) -> None:
+        self.waiting.discard(ticket)
+        if ticket is self.probe:
+            self._wait.probe = None
+        if self.waiting:
+            self._review_by(now + MOMENT)
+        self._let_go()
+
+    def failed(self, ticket: Ticket, wait: float | None, now: float) -> None:
+        """A call has met the server's trouble. `wait` is what it named, if it refused."""
+        self._change(Change.CALL_FAILS)
+        self._error, self._failed_at = failures_of(ticket).error, now
+        self._latest_failed = max(self._latest_failed, ticket.call_number)
+        spell = self._spell
+        spell.began, spell.was_refused = min(spell.began, now), wait is not None
+        spell.newest_failed_at = max(spell.newest_failed_at, began(ticket, now))
+        spell.named_until = max(spell.named_until, now + (wait or 0))
+        if ticket is self.probe:
+            self._announce()
+
+    def first_pause_ends(self, this_one_ends: float) -> float:
+        self._spell.first_pause_ends = min(self._spell.first_pause_ends, this_one_ends)
+        return self._spell.first_pause_ends
+
+    def add_to_row(self, what: object, call_number: int, now: float, at_least: int = 1) -> None:
+        if not self.is_open:
+            self._spell.row.add(what)
+            self._spell.row_from = self._spell.row_from or call_number
+            if len(self._spell.row) >= max(self._breaker.failures, at_least):
+                self._open(now)
+
+    def served(self, call_number: int, now: float) -> None:
+        self.is_unknown = False
+        if self.state is not CLOSED and self._shows_recovery(call_number, now):
+            self._close(now)
+        if self.waiting and self.tuning is not None:
+            longest = self._breaker.failures * self.tuning.tuner.gap
+            self._budget.spread(min(now - self._served_at, longest), self._tools.random, now)
+        self._budget.earn()
+        self._served_at = now
+        if self.waiting:
+            while (entry := self.waiting.unanswered.first()) and entry[0] < self.scope.served:
+                self._answer(entry[2], now)
+            self._bring_back(now, freely=False)
+
+    def _shows_recovery(self, call_number: int, now: float) -> bool:
+        """A server that is about to restart finishes its calls and takes no more, so only a call
+        that was sent after the failures will do. But one that is full makes room with any call."""
+        may_be_full = self._spell.was_refused or self.tuning is not None
+        return call_number > self.row_from or (may_be_full and now >= self._spell.banned_until)
+
+    # Opening and closing
+
+    def _open(self, now: float) -> None:
+        self._change(Change.ROW_IS_FULL)
+        self._spell.opened_at = self._spell.probed_at = now
+        self._budget.empty()
+        asking = self.scope.in_line() if self._moves.limits.answers_later else ()
+        self._moves.recall([*self.scope.running(), *asking], now)
+        self.update_gate(now)
+        if self._tools.has_breaker:  # an `Adaptive`'s opens whenever it overshoots
+            self._announce()
+        if not self._breaker.give_up:
+            self._give_up(now)
+        elif not isinstance(key := self.scope, KeyState) or len(key.tickets) > key.load:
+            self._review_by(now + FIRST_GAP)  # but a timer would keep an idle key alive
+
+    def ban(self, seconds: float, now: float) -> None:
+        """The server has named a wait that is too long to sit out, or none would help."""
+        spell = self._spell
+        spell.named_until, spell.banned_until = -math.inf, now + seconds
+        spell.row_from = max(each.call_number for each in self.scope.running())
+        why = f"its jobs fail unsent after {in_one_line(self._error)}"
+        self._tools.holds.explain(self.scope, "ban", why, now + seconds, now)
+        self.remember(now + seconds)
+        self._open(now)
+        self._give_up(now)
+        self._change(Change.BAN)
+
+    def _close(self, now: float) -> None:
+        if self.tuning is not None and self.is_open and self._wait.probes:
+            self.tuning.tuner.outage_ended(now, now - self._spell.opened_at)
+        self._change(Change.RECOVERY)
+        self._spell, self._wait = Spell(), Wait()
+        self._tools.holds.end(self.scope, ("outage", "ban"), now)
+        self.update_gate(now)
+        self._announce()
+        for ticket in self.waiting.only_held():
+            self._release(ticket, now)
+        self._let_go()
+
+    def resume(self, now: float) -> None:
+        self._close(now)
+        for ticket in list(self.waiting):
+            self._release(ticket, now)
+
+    def _announce(self) -> None:
+        self._tools.holds.tell_breaker(self.scope, self._error if self.is_open else None)
+
+    def remember(self, until: float) -> None:
+        """A key is otherwise forgotten as soon as it has no job."""
+        if isinstance(self.scope, KeyState):
+            self.scope.keep_until = max(self.scope.keep_until, until)
+
+    def paced_until(self) -> float:
+        """When the next job may start, while the circuit is closed. See `pacing.py`."""
+        return -math.inf
+
+    def update_gate(self, now: float) -> None:
+        """Once an open circuit holds every job, only its probe is in line, and that may go."""
+        if self.state is DRAINING:
+            opens_at = math.inf
+        else:
+            opens_at = -math.inf if self.is_open else self.paced_until()
+        self._tools.controls.close_until(self.scope, opens_at, now)
+
+    # A job comes while it is open
+
+    def arriving(self, ticket: Ticket, now: float) -> Exception | Arrival:
+        is_idle = not (self.waiting or self.probe)
+        if self.state is BANNED and now >= self._spell.banned_until:
+            self._close(now)
+        elif is_idle and self._is_old_news(now):
+            self._change(Change.NEWS_IS_OLD)
+            self._wait = Wait()
+        if self.has_given_up:
+            return self._arriving_too_late(ticket, is_idle, now)
+        if self.state is DRAINING:
+            self._review_by(self._spell.opened_at + FIRST_GAP)
+        return Arrival.LINE if self.state in (DRAINING, CLOSED) else Arrival.HOLD
+
+    def _is_old_news(self, now: float) -> bool:
+        """Whether nobody has asked for so long that the server may well be back."""
+        may_wait_again = self._breaker.give_up > 0 and not self.is_unknown
+        return may_wait_again and now > max(self._failed_at + HUNG, self._spell.banned_until)
+
+    def _arriving_too_late(self, ticket: Ticket, is_idle: bool, now: float) -> Exception | Arrival:
+        if self._is_owed_a_probe(ticket, now):
+            return Arrival.HOLD
+        if is_idle and self._probe_due(now) <= now:
+            return Arrival.PROBE
+        return self._last_error(ticket)
+
+    def _is_owed_a_probe(self, ticket: Ticket, now: float) -> bool:
+        """The jobs that were given up on may all have been bad. So a later map gets a probe, and so
+        do the next jobs of one that could not read far ahead, for one more `give_up`."""
+        source, wait, give_up = source_of(ticket), self._wait, self._breaker.give_up
+        if source.is_direct or ticket.attempt > 1 or not give_up or now < self._spell.banned_until:
+            return False
+        lost = wait.lost.get(source, 0) if wait.lost else 0
+        return not lost or (lost < READ_AHEAD and now < wait.ran_out_at + give_up)
+
+    def hold(self, ticket: Ticket, now: float) -> None:
+        if self.has_given_up and not self.waiting:  # the first of those that are owed a probe
+            self._wait.probe, self._wait.probes = None, 0
+        self.waiting.hold(ticket)
+        # A map needs a moment to bring its other jobs, which that one probe is for as well.
+        self._review_by(now + MOMENT if self.has_given_up else now)
+
+    def _hold_the_line(self, now: float) -> None:
+        self.update_gate(now)
+        for ticket in sorted(self.scope.in_line(), key=lambda each: each.place):
+            self._moves.hold(ticket, now)
+            self.waiting.hold(ticket)
+
+    # Setting jobs aside, and bringing them back
+
+    def set_aside(self, ticket: Ticket, now: float) -> None:
+        self.waiting.put(ticket, is_answered=ticket.call_number < self.scope.served)
+        self._review_by(now + MOMENT)
+
+    def _answer(self, ticket: Ticket, now: float) -> None:
+        """The server works, so this job's failure counts."""
+        failures = failures_of(ticket)
+        failures.overtaken()
+        if failures.count():
+            self._moves.remove(ticket, own_error(ticket), now)
+        else:
+            self.waiting.put(ticket, is_answered=True)
+
+    def _bring_back(self, now: float, *, freely: bool) -> None:
+        """Send answered jobs to the line as their back-offs end: `freely`, or within the budget."""
+        answered, budget = self.waiting.answered, self._budget
+        while (
+            not self.is_open and (freely or budget.retries_earned) and (entry := answered.first())
+        ):
+            returns_at, _, ticket = entry
+            if (due := returns_at if freely else max(returns_at, budget.not_before)) > now:
+                self._review_by(due)
+                return
+            budget.spend()
+            self._release(ticket, now)
+
+    def _release(self, ticket: Ticket, now: float) -> None:
+        self.waiting.discard(ticket)
+        self._let_go()
+        self._moves.release(ticket, now)
+
+    def _let_go(self) -> None:
+        """A timer would keep a key alive, and an error its item."""
+        if not self.waiting and not self.is_open:
+            if self._timer is not None:
+                self._moves.timers.cancel(self._timer)
+            if self.state is CLOSED:
+                self._error = None
+
+    # As time passes
+
+    def _review_by(self, when: float) -> None:
+        timer = self._timer
+        if when < (timer[0] if timer is not None and is_in_line(timer) else math.inf):
+            if timer is not None:
+                self._moves.timers.cancel(timer)
+            self._timer = self._moves.timers.at(when, self._review)
+
+    def _review(self) -> None:
+        now = self._moves.clock.now()
+        if self.state is DRAINING:
+            if now < self._spell.opened_at + FIRST_GAP:
+                self._review_by(self._spell.opened_at + FIRST_GAP)
+                return
+            self._change(Change.GAP_PASSES)
+            self._hold_the_line(now)
+        if self._limiter_does_the_probing() or self._is_probe_paused(now):
+            self._wait.began = math.inf  # the wait starts afresh with the next probe
+        if self.waiting and (self.is_open or self._review_closed(now)):
+            self._probe_or_give_up(now)
+
+    def _limiter_does_the_probing(self) -> bool:
+        return self.parent is not None and self.parent.is_open and not self.parent.has_given_up
+
+    def _is_probe_paused(self, now: float) -> bool:
+        if self.probe is None or self.probe.state not in IN_LINE:
+            return False
+        paused = self.scope if isinstance(self.scope, KeyState) else self._moves.limits
+        until = max(paused.paused_until, self._moves.limits.paused_until)
+        return self.probe.submitter.paused or until > now
+
+    def _review_closed(self, now: float) -> bool:
+        """Let go what may go. Return whether the rest need a probe, since no other news is due."""
+        self._review_by(now + HUNG)  # a queue that is paused, or a call that hangs, sends no word
+        newest = next(self.scope.running(), None)
+        # A map that has new jobs keeps none in line, but it does fill its places.
+        is_full = newest is not None and newest.submitter.used >= newest.submitter.cap
+        self._bring_back(now, freely=not (is_full or self.scope.has_line()))
+        if self._will_bring_news(newest, now) or self.scope.has_line():
+            return False
+        if not all(map(is_suspect, self.waiting)) or self._is_patient(now):
+            return True
+        # Only suspects are left, so they have just their `Retry`.
+        for ticket in list(self.waiting.unanswered):
+            self._answer(ticket, now)
+        self._bring_back(now, freely=True)
+        return False
+
+    def _will_bring_news(self, running: Ticket | None, now: float) -> bool:
+        if running is None or running.call_number <= self._latest_failed:
+            return False
+        return now < began(running, now) + HUNG
+
+    def _is_patient(self, now: float) -> bool:
+        """Whether an `Adaptive` has seen this server come back from a silence as long as this."""
+        tuning = self.tuning
+        if tuning is None or not self.waiting.unanswered.size or now >= tuning.patient_until:
+            return False
+        self._review_by(tuning.patient_until)
+        return True
+
+    # Probing
+
+    def _probe_or_give_up(self, now: float) -> None:
+        if now >= self._gives_up_at(now):
+            self._give_up(now)
+            return
+        if now >= self._probe_due(now):
+            self._send_probe(now)
+        self._explain_wait(now)
+        if self.waiting:
+            self._review_by(min(self._probe_due(now), self._gives_up_at(now)))
+
+    def _send_probe(self, now: float) -> None:
+        if self.probe is not None and self.probe.state in IN_LINE:  # the last could not get going
+            self._moves.hold(self.probe, now)
+            self.waiting.hold(self.probe)
+        if self.has_given_up:
+            ticket = next(reversed(self.waiting))  # the furthest from those that have failed
+        else:
+            due_by = math.inf if self.is_open else now
+            ticket = self.waiting.choose_probe(self._tools.random, due_by, _is_blocked)
+        self.take_as_probe(ticket, now)
+        self._release(ticket, now)
+
+    def take_as_probe(self, ticket: Ticket, now: float) -> None:
+        self._change(Change.CALL_FAILS)
+        self._wait.probe, self._wait.probes = ticket, self._wait.probes + 1
+        self._spell.probed_at, self._spell.began = now, min(self._spell.began, now)
+
+    def pass_probe_to(self, ticket: Ticket) -> None:
+        self._wait.probe = ticket
+
+    def _probe_due(self, now: float) -> float:
+        spell, wait = self._spell, self._wait
+        if wait.probe is not None:  # it is left to run, but is not waited for for ever
+            return max(spell.probed_at, spell.named_until) + HUNG
+        if now < spell.banned_until:
+            return spell.probed_at + BAN_GAP
+        latest, earliest = spell.probed_at, spell.named_until
+        if self.is_open:
+            gap = timing.gap_while_open(latest - spell.began)
+        else:
+            latest = latest if wait.probes else self._failed_at
+            gap = timing.gap_while_closed(wait.probes, self._breaker)
+            earliest = max(earliest, min(failures_of(each).backoff_ends for each in self.waiting))
+        if self.has_given_up:  # those that it holds are owed one soon
+            return max(latest + (FIRST_GAP if self.waiting else max(gap, FIRST_GAP)), earliest)
+        last_round = min(len(self.waiting), self._breaker.failures)
+        ends = wait.began + self._length_of_wait()
+        return max(timing.next_probe_at(latest, gap, ends, last_round), earliest)
+
+    def _explain_wait(self, now: float) -> None:
+        spell = self._spell
+        if now < spell.began + LONG:
+            self._review_by(spell.began + LONG)
+        elif not self.has_given_up:
+            jobs = len(self.waiting) + bool(self.probe)
+            why = f"{jobs} job(s) are held after {in_one_line(self._error)}"
+            until = min(self._wait.began, max(now, spell.named_until)) + self._length_of_wait()
+            self._tools.holds.explain(self.scope, "outage", why, max(until, now + LONG), now)
+
+    # How long to wait
+
+    def _length_of_wait(self) -> float:
+        """How long what is at stake is worth waiting for."""
+        wider, shares = self.parent or self, max(len(self.waiting) + bool(self.probe), 1.0)
+        shares += self.waiting.behind() if self.is_open else 0  # those would be rejected too
+        if self.is_unknown:
+            shares = 1
+        elif wider.is_open or (self.parent and wider.state is not CLOSED):
+            assert isinstance(wider.scope, Counted)
+            shares = max(shares, wider.scope.pending + wider.scope.active)
+        for_quota = QUOTA_WAIT if self._spell.was_refused else 0
+        at_least = max(for_quota, self.tuning.patience if self.tuning else 0)
+        return timing.length_of_wait(shares, self._breaker, at_least)
+
+    def _gives_up_at(self, now: float) -> float:
+        wait, give_up = self._wait, self._breaker.give_up
+        if self.has_given_up:  # those that it holds are owed one probe
+            if not wait.probes:
+                return math.inf
+            return self._spell.probed_at + (HUNG if wait.probe else 0)
+        if not give_up or wait.ran_out_at < math.inf:
+            return now
+        length = self._length_of_wait()
+        ends = wait.began + length
+        return ends if self._has_asked_enough(ends, length, now) else ends + give_up
+
+    def _has_asked_enough(self, ends: float, length: float, now: float) -> bool:
+        """Calls may be slow, or held back. A wait goes on until a probe from its second half has
+        failed, and none is due or on its way. An `Adaptive` learns from any call in flight."""
+        is_asking = self.probe is not None or (self.tuning is not None and self.scope.load > 0)
+        has_late_answer = self._spell.newest_failed_at >= ends - length / 2
+        return has_late_answer and self._probe_due(now) > ends and not is_asking
+
+    # Giving up
+
+    def _give_up(self, now: float) -> None:
+        wait = self._wait
+        self._tools.holds.end(self.scope, ("outage",), now)
+        wait.probe, wait.probes, wait.began = None, 0, math.inf
+        if self.tuning is not None:
+            self.tuning.ignore_silence(now)
+        if self.is_open or self.is_unknown:  # else the next jobs to fail have their own shares
+            wait.ran_out_at = min(wait.ran_out_at, now)
+        self._change(Change.WAIT_RUNS_OUT)
+        if self.is_open:
+            self._announce()
+            self._hold_the_line(now)
+        wait.lost = lost = wait.lost or WeakKeyDictionary()
+        for ticket in self._all_held():
+            lost[source_of(ticket)] = lost.get(source_of(ticket), 0) + 1
+            self._give_up_on(ticket, now)
+        self._bring_back(now, freely=True)
+
+    def _all_held(self) -> list[Ticket]:
+        """An open limiter or map answers for the jobs that its keys hold as well."""
+        if not self.is_open or self.scope.key is not None:
+            return list(self.waiting)
+        sources = [each for each in self._moves.submitters if self.scope in (each, each.total)]
+        return [ticket for source in sources for ticket in source.held]
+
+    def _give_up_on(self, ticket: Ticket, now: float) -> None:
+        """Unless the breaker is open, no job gets fewer calls than its `Retry` allows."""
+        if self.is_open or ticket.attempt > failures_of(ticket).attempts:
+            self._moves.remove(ticket, self._last_error(ticket), now)
+        else:
+            failures_of(ticket).wait_ran_out(calls=ticket.attempt - 1)
+            self.waiting.put(ticket, is_answered=True)
+
+    def _last_error(self, ticket: Ticket) -> Exception:
+        if ticket.attempt > 1:
+            return own_error(ticket)
+        text = f"the breaker has given up waiting for the server, after {in_one_line(self._error)}"
+        rejected = Rejected("unavailable", text)
+        rejected.__cause__ = self._error
+        return rejected
+
+
+def _is_blocked(ticket: Ticket) -> bool:
+    """Whether it could not start as a probe: its queue is paused, or its own key would hold it."""
+    of_key = ticket.key_state and ticket.key_state.listener_state
+    if isinstance(of_key, Circuit) and of_key.state is not CLOSED and ticket not in of_key.waiting:
+        return True
+    return ticket.submitter.paused

@@ -1,0 +1,1 @@
+"""`batched`: the items of many callers, sent in one call."""

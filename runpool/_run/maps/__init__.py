@@ -1,0 +1,1 @@
+"""One run of a map or a stream: its input, results, progress bar and checkpoint."""
