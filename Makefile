@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?= -n 4 --dist worksteal
 
-.PHONY: demo test lint bench redis-server postgres nginx clean
+.PHONY: demo test lint bench redis-server postgres nginx traefik clean
 .PRECIOUS: $(VENV)-%/ready
 
 $(VENV)-%/ready: pyproject.toml
@@ -32,7 +32,7 @@ lint: $(VENV)-lint/ready
 	$(VENV)-lint/bin/pyright --pythonpath $(VENV)-lint/bin/python
 
 # make bench ONLY="core redis"
-bench: $(VENV)-bench/ready redis-server postgres nginx
+bench: $(VENV)-bench/ready redis-server postgres nginx traefik
 	$(VENV)-bench/bin/python benchmarks/run.py $(ONLY)
 
 # The one on PATH, else conda-forge's if micromamba is here. Without one, its tests are skipped.
@@ -49,11 +49,11 @@ postgres:
 		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/postgres" -c conda-forge postgresql \
 		|| echo "micromamba could not install PostgreSQL"
 
-# And for nginx, which one benchmark needs.
-nginx:
-	@command -v nginx >/dev/null || test -x .tools/nginx/bin/nginx || ! command -v micromamba >/dev/null \
-		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/nginx" -c conda-forge nginx \
-		|| echo "micromamba could not install nginx"
+# And for the proxies that two benchmarks need.
+nginx traefik:
+	@command -v $@ >/dev/null || test -x .tools/$@/bin/$@ || ! command -v micromamba >/dev/null \
+		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/$@" -c conda-forge $@ \
+		|| echo "micromamba could not install $@"
 
 clean:
 	rm -rf $(VENV)-* .tools dist

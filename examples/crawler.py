@@ -72,7 +72,8 @@ if __name__ == "__main__":
     parser.add_argument("urls", nargs="+", type=httpx.URL)
     parser.add_argument("--pages", type=int, default=1000, help="the most URLs to visit")
     parser.add_argument("--rate", type=float, default=2, help="requests a second, for each host")
-    # A host that has never answered, or has one page left, gets a tenth of this.
+    # A host that has one page left gets a tenth of this. So does one that has never answered,
+    # while others do.
     parser.add_argument(
         "--patience", type=float, default=300, help="the most seconds to wait for a host"
     )

@@ -26,7 +26,7 @@ listener can also have it HELD, in no line, until the listener releases it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
 from itertools import chain
 from typing import Any, Final
 
@@ -75,7 +75,6 @@ class Ticket:
         "key",
         "key_state",
         "lane",
-        "met_trouble",
         "rank",
         "seq",
         "since",
@@ -83,6 +82,7 @@ class Ticket:
         "state",
         "submitter",
         "task",
+        "was_suspect",
         "weight",
     )
 
@@ -90,6 +90,7 @@ class Ticket:
     key: Hashable
     weight: int
     cost: Mapping[str, float] | None
+    items: Sized = (None,)  # that it stands for: more than one if it is a batched call
     may_wait = True  # false for `slot(wait=False)`, and for a caller that may be shed
     outer: Ticket | None = None  # for a direct call: the job of a map or queue that it is part of
     lends_place = False  # whether that job can only wait while this call does
@@ -107,7 +108,7 @@ class Ticket:
         self.index = index
         self.state: str = NEW
         self.attempt = 1
-        self.met_trouble = False
+        self.was_suspect = False  # the listener's: whether it has failed while others were served
         self.call_number = 0  # the listener's, for its latest attempt
         self.failures: object = None  # pushback's record of them, from the first to the job's end
         self.error: BaseException | None = None  # once it has ended, why it did not succeed

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # A name is judged by its last word, so PASSWORD_RULES and TOKEN_LIMIT are ordinary settings.
@@ -31,7 +32,7 @@ _BEFORE_A_SECRET_PAT = re.compile(r"git|gitlab|github|gh|hub|azure|devops|ado|ji
 _ISSUED = re.compile(r"(Bearer )?(?=\D*\d)[\w.~+/=:|-]{16,}", re.ASCII)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
-_PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)[^\s/]*(?=@)")
+_PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)([^\s/]*)(?=@)")
 # As in a query, in `host=a password='b c'`, and in `Server=a;Pwd={b;c}`.
 _PAIR = re.compile(r"""(?<![^\s?&;])([\w-]+)=('[^']*'|"[^"]*"|\{[^}]*\}|[^\s&;]*)""")
 _IS_CONNECTION = re.compile(r"[\w+.:-]+://\S+|\w[\w ]*=.*[ ;]\w+=.*")
@@ -124,8 +125,17 @@ class Secrets:
             return f"{pair[1]}=" if self.is_secret(pair[1], pair[2]) else pair[0]
 
         if ("=" in text or "@" in text) and _IS_CONNECTION.fullmatch(text):
+            self.seen.update(password for _, password in _PASSWORD_IN_URL.findall(text))
             return _PAIR.sub(unless_secret, _PASSWORD_IN_URL.sub(r"\1", text))
         return text
+
+
+def known_credentials(*namespaces: Mapping[Any, Any]) -> set[str]:
+    """The texts that are named as credentials in those, the environment or the main script."""
+    main = getattr(sys.modules.get("__main__"), "__dict__", {})
+    environment = {name: value for name, value in os.environ.items() if name != "PWD"}  # a folder
+    pairs = [pair for each in (environment, main, *namespaces) for pair in list(each.items())]
+    return {v for name, v in pairs if type(name) is type(v) is str and is_credential(name)}
 
 
 def masked(text: str, known: Iterable[str]) -> str:

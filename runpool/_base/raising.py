@@ -12,6 +12,7 @@ notes is stale once the part of the traceback that it was written about has gone
 from __future__ import annotations
 
 import dis
+import re
 import textwrap
 import traceback
 from collections.abc import Iterable
@@ -19,12 +20,13 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
-from .credentials import without_credentials
+from .credentials import known_credentials, without_credentials
 from .errors import JobCancelled, Rejected
 
 _FULL_NOTES = 3  # past this many, an error like one already shown gets no traceback
 _LONGEST_NOTE = 20_000  # characters. A note quotes another error's notes, so they could multiply.
 _LONGEST_LINE = 300
+_ADVICE = re.compile(r"\s*For more information check: \S+")  # httpx links each status to MDN
 _RAISE = bytes([dis.opmap["RAISE_VARARGS"]])
 
 
@@ -200,8 +202,16 @@ def in_one_line(error: BaseException | None) -> str:
     """For a log or another error's text. A server's words may be long, or repeat a credential."""
     text = ""
     with suppress(Exception):
-        text = shortened(str(error))
+        text = shortened(_ADVICE.sub("", str(error)), credentials_near(error))
     return type(error).__name__ + f" ({text})" * bool(text)
+
+
+def credentials_near(error: BaseException | None) -> list[str]:
+    """Those that an error may repeat, the longest first: any that the code it came through had."""
+    frames = [frame for frame, _ in traceback.walk_tb(getattr(error, "__traceback__", None))]
+    modules = {id(frame.f_globals): frame.f_globals for frame in frames}
+    found = known_credentials(*modules.values(), *(frame.f_locals for frame in frames))
+    return sorted(found, key=len, reverse=True)
 
 
 def shortened(text: str, secrets: Iterable[str] = ()) -> str:

@@ -1,19 +1,12 @@
 """What the file records about its job, and whether a batch may use the results that go with it.
 
-The record is JSON. It has `by_id`, and either a digest of the `version` or these:
-
-- `fingerprint`: the version of the rules that the rest was made by. Format 2's record has none.
-- `whole`: the digest of the job and all that it reads. If that is the same, so is the job.
-- `parts`: a list of short digests, under a short digest of each label. These say what has changed.
-- `ignore`: a digest of those names. When they change, so does `whole`, and the parts decide.
+The record is JSON. It has `by_id`, and either a digest of the `version` or what `record` describes.
 """
 
 from __future__ import annotations
 
 import contextvars
 import json
-import os
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -21,20 +14,18 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from .._base.credentials import is_credential
+from .._base.credentials import known_credentials
 from .._values.events import logger
 from .checkpoint import Checkpoint, stored_by_id
 from .identity import digest
 from .job import format1, format2
 from .job.fingerprint import VARIABLE, VERSION, Fingerprint, covers, fingerprint
 from .job.program import Program
-from .objects import instance_dict
+from .record import Record, differences, record_of
 
 _MOST_NAMED = 8  # changes, in a refusal
 _ID = "the use of id="
 _NOT_SETTINGS = ("the code of ", "the function ", "the job", "the use of ", "the arguments of ")
-
-Record = dict[str, Any]
 
 # A job that fills a cache changes what it reads. So that it can be run again in this process, we
 # keep for each file its `whole`, and the state in which the last batch on it left things.
@@ -50,7 +41,7 @@ class Job:
         self._record: Record = {"version": digest(checkpoint.version).hex()}
         if checkpoint.version is None:
             self._fingerprint = found = self._look()
-            self._record = self._record_of(found)
+            self._record = record_of(found, checkpoint.ignore)
             self._check_ignore(found)
             for label in sorted(found.opaque):
                 logger.warning(
@@ -61,11 +52,6 @@ class Job:
 
     def _look(self) -> Fingerprint:
         return fingerprint(self._fn, self._checkpoint.ignore, self._key)
-
-    def _record_of(self, found: Fingerprint) -> Record:
-        parts = {_short(label): sorted(map(_short, each)) for label, each in found.parts.items()}
-        whole, ignore = found.whole.hex(), digest(set(self._checkpoint.ignore)).hex()
-        return {"fingerprint": VERSION, "whole": whole, "parts": parts, "ignore": ignore}
 
     def _check_ignore(self, found: Fingerprint) -> None:
         unknown = _not_among(self._checkpoint.ignore, found.labels)
@@ -80,14 +66,9 @@ class Job:
     @cached_property
     def credentials(self) -> list[str]:
         """Those that an error's message or a request may repeat, the longest first."""
-        names = os.environ.keys() - {"PWD"}  # which is the working directory
-        found = {os.environ[name] for name in names if is_credential(name)}
         # The job may never read the key that its client was made with.
         function = Program(self._fn).innermost(self._fn)
-        own = function.__globals__ if type(function) is FunctionType else {}
-        for name, value in [*own.items(), *instance_dict(sys.modules.get("__main__")).items()]:
-            if type(name) is type(value) is str and is_credential(name):
-                found.add(value)
+        found = known_credentials(function.__globals__ if type(function) is FunctionType else {})
         found |= self._fingerprint.credentials if self._fingerprint else set()
         return sorted(found, key=len, reverse=True)
 
@@ -117,10 +98,10 @@ class Job:
 
     def _changes_in_parts(self, stored: Record) -> list[str]:
         found = self._fingerprint or self._look()
-        changes = _differences(found, self._record_of(found), [stored])
+        changes = differences(found, self._checkpoint.ignore, [stored])
         whole, left = _left.get(self._checkpoint.path, ("", {}))
         if changes and whole == stored["whole"]:
-            changes = _differences(found, self._record_of(found), [stored, left])
+            changes = differences(found, self._checkpoint.ignore, [stored, left])
             if not changes and self._fingerprint:
                 self._record = stored  # a new process must find the state that it starts in
         return changes
@@ -134,7 +115,8 @@ class Job:
         if left.whole.hex() == self._record["whole"]:
             _left.pop(self._checkpoint.path, None)
         else:
-            _left[self._checkpoint.path] = self._record["whole"], self._record_of(left)
+            state = record_of(left, self._checkpoint.ignore)
+            _left[self._checkpoint.path] = self._record["whole"], state
 
     def refuse_or_warn(self, changes: list[str], results: int) -> None:
         """An `on_change` that is left in a program would hide later changes, so it is logged."""
@@ -174,33 +156,3 @@ def _not_among(names: Iterable[str], labels: set[str]) -> list[str]:
     """An environment variable may have no label just because it is not set."""
     others = [name for name in names if not name.startswith(VARIABLE)]
     return [name for name in others if not any(covers(name, label) for label in labels)]
-
-
-def _short(value: str | bytes) -> str:
-    return digest(value)[:8].hex()
-
-
-def _differences(found: Fingerprint, now: Record, accepted: list[Record]) -> list[str]:
-    """The labels of the parts that are as in none of the accepted states."""
-    if any(now["whole"] == each["whole"] for each in accepted):
-        return []
-    changed, added = [], []
-    for label, digests in found.parts.items():
-        known = {was for each in accepted for was in each["parts"].get(_short(label), ())}
-        if known and not known.issuperset(now["parts"][_short(label)]):
-            changed.append(label)
-        elif not known and any(digests):
-            added.append(label)
-    if changed or added:
-        return changed + added
-    return [] if _parts_tell_all(now, accepted) else ["the job's settings"]
-
-
-def _parts_tell_all(now: Record, accepted: list[Record]) -> bool:
-    """Whether the whole may differ though no part does. Else a part has gone or has moved."""
-    if any(now["ignore"] != each["ignore"] for each in accepted):
-        return True
-    # In a notebook, one cache may be new again and another as the last batch left it.
-    lasting = set.intersection(*(set(each["parts"]) for each in accepted))
-    is_mixed = len(accepted) > 1 and all(now["parts"] != each["parts"] for each in accepted)
-    return is_mixed and lasting <= now["parts"].keys()

@@ -12,16 +12,16 @@ The format is its `user_version`, and its `application_id` is the bytes `rnpl`. 
   `value` is what the codec made, within SQLite's limit of a billion bytes. If the item is a path,
   `file` has the size, time and SHA-256 that its job left that file with. Delete a row to have its
   item run again.
-- `unfinished`: a row for each failure, where `at` is a Unix time, and `was_trouble` says whether it
-  was taken for the server's. A row with no `error` only holds an item's place, so that it does not
-  take an equal item's result.
+- `unfinished`: a row for each failure, where `at` is a Unix time, and `was_suspect` says whether
+  the item had failed while others were served. A row with no `error` only holds an item's place, so
+  that it does not take an equal item's result.
 - `lookup` and `unfinished_lookup`: indexes, which each batch brings up to date as it begins.
 - `about`: the `job`, as `change` describes; the `codec`'s name; the last rows that are `indexed`
   and `unfinished indexed`; and the last of the `format 1 rows`.
 
-An older file is converted in one transaction. Format 2 had no `file`. Format 1 recorded no failures
-either, and took a named tuple for a plain one. So in its rows such items are told apart by position
-only, and reliably only if the input is a list or tuple.
+An older file is converted in one transaction. Format 2 had no `file` or `was_suspect`. Format 1
+recorded no failures either, and took a named tuple for a plain one. So in its rows such items are
+told apart by position only, and reliably only if the input is a list or tuple.
 """
 
 from __future__ import annotations
@@ -72,7 +72,12 @@ _TO_FORMAT_2 = (
     "INSERT INTO about SELECT 'format 1 rows', coalesce(max(row), 0) FROM results",
     "PRAGMA user_version = 2",
 )
-_TO_FORMAT_3 = ("ALTER TABLE results ADD COLUMN file TEXT", "PRAGMA user_version = 3")
+_TO_FORMAT_3 = (
+    "ALTER TABLE results ADD COLUMN file TEXT",
+    "ALTER TABLE unfinished RENAME COLUMN was_trouble TO was_suspect",
+    "UPDATE unfinished SET was_suspect = NULL",  # to have met an outage makes no suspect
+    "PRAGMA user_version = 3",
+)
 _NO_LOCKS = "win32-none" if sys.platform == "win32" else "unix-none"
 _LOGS = ("-wal", "-shm")  # SQLite's, beside the file while it is in use or after a crash
 

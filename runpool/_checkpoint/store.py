@@ -44,7 +44,7 @@ class _Item:
     position: int
     id: str | int | bytes | None
     row: int | None  # in `unfinished`
-    was_trouble: bool  # whether an earlier run took its failure for the server's
+    was_suspect: bool  # whether it has failed in an earlier run while others were served
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Store:
             self._reader = opened.enter_context(closing(file.open_existing(self._path)))
             self._results = Finder(self._reader, "results", "value, file", self._last["results"])
             self._unfinished = Finder(
-                self._reader, "unfinished", "was_trouble", self._last["unfinished"]
+                self._reader, "unfinished", "was_suspect", self._last["unfinished"]
             )
             if checkpoint.id is not None:  # in a temporary file, so that memory stays flat
                 self._ids = opened.enter_context(
@@ -171,8 +171,8 @@ class Store:
         self._changes.size += _PER_ROW * (kept != stored)
         return kept is not None
 
-    def was_trouble(self, position: int) -> bool:
-        return self._running[position].was_trouble
+    def was_suspect(self, position: int) -> bool:
+        return self._running[position].was_suspect
 
     def _take_id(self, value: object, found: bytes, position: int) -> None:
         if not self._ids.execute("INSERT OR IGNORE INTO ids VALUES (?)", [found]).rowcount:
@@ -240,7 +240,7 @@ class Store:
             self._drop(item.row)
 
     def add_failure(
-        self, position: int, error: BaseException, attempts: int, was_trouble: bool
+        self, position: int, error: BaseException, attempts: int, was_suspect: bool
     ) -> None:
         item, text = self._ended(position), ""
         with suppress(Exception):  # its `__str__` may fail
@@ -250,7 +250,7 @@ class Store:
             text = text.encode(errors="backslashreplace").decode()
         if item.row is not None:
             self._drop(item.row)
-        self._add_unfinished(item, type(error).__name__, text, attempts, time.time(), was_trouble)
+        self._add_unfinished(item, type(error).__name__, text, attempts, time.time(), was_suspect)
         self._changes.size += len(text)
 
     def pass_over(self, position: int) -> None:

@@ -14,7 +14,7 @@ from .._admission.records import Loan, Scope, Ticket
 from .._admission.scheduler import Scheduler
 from .._values.pushback import GIVE_UP
 from .adaptive.tuning import Tuning
-from .failures import Failures, failures_of
+from .failures import Failures, failures_of, is_worth_waiting_for
 from .outage.circuit import Circuit, Tools
 from .outage.timing import began
 from .pacing import PacedCircuit
@@ -106,7 +106,7 @@ class Circuits:
         circuits = self.of(ticket)
         was_open = any(each.is_open for each in circuits)
         is_probe = any(each.probe is ticket for each in circuits)
-        failures.add_trouble(ticket.call_number, is_probe, request)
+        failures.add_trouble(ticket.call_number, trouble.wait is not None, is_probe, request)
         own.failed(ticket, trouble.wait, now)
 
         is_first_pause = False
@@ -128,8 +128,8 @@ class Circuits:
     def _own_with_parent(self, ticket: Ticket) -> Circuit:
         wider, own = self._wider(ticket), self.own(ticket)
         if (key := ticket.key_state) is not None:
-            has_answered = key.succeeded or hash(key.key) in self._answered_keys
-            own.parent, own.is_unknown = wider, not has_answered and self._total.succeeded > 0
+            own.parent = wider
+            own.has_answered = key.succeeded > 0 or hash(key.key) in self._answered_keys
         return own
 
     def _is_first_pause(self, ticket: Ticket, trouble: Trouble, own: Circuit, now: float) -> bool:
@@ -142,7 +142,7 @@ class Circuits:
     def _add_to_rows(self, ticket: Ticket, own: Circuit, now: float) -> None:
         number, wider = ticket.call_number, own.parent
         # A suspect's failure is no news, and nor is that of a call which has been overtaken.
-        is_news = not failures_of(ticket).is_suspect and number > own.scope.served
+        is_news = is_worth_waiting_for(ticket) and number > own.scope.served
         if is_news:
             own.add_to_row(number, number, now)
         own.remember(now + GIVE_UP)

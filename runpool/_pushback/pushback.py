@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from random import Random
 
-from .._admission.records import HELD, RUNNING, SUCCEEDED, Loan, Scope, Ticket
+from .._admission.records import FAILED, HELD, RUNNING, SUCCEEDED, Loan, Scope, Ticket
 from .._admission.scheduler import Scheduler
 from .._base.replies.reading import Reading, Reply
 from .._base.replies.services import Meaning
@@ -13,7 +13,7 @@ from .._values.retry import is_overload
 from .adaptive.quota import is_usable
 from .adaptive.tuning import Tuning
 from .circuits import Circuits
-from .failures import failures_of
+from .failures import failures_of, is_suspect
 from .holds import LONG, Holds
 from .outage.circuit import Arrival, Tools
 from .outage.states import CLOSED
@@ -183,7 +183,9 @@ class Pushback:
                 circuit.ended(ticket, now)
             if circuit.tuning is not None:
                 circuit.follow_tuner(circuit.tuning, now)
-        if state == HELD:
+        if state == FAILED and is_suspect(ticket):  # for its checkpoint
+            ticket.was_suspect = (ticket.outer or ticket).was_suspect = True
+        elif state == HELD:
             self.circuits.own(ticket).set_aside(ticket, now)
 
     def _served(self, circuit: PacedCircuit, ticket: Ticket, loan: Loan | None, now: float) -> None:

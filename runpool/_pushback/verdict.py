@@ -93,9 +93,6 @@ class _Case:
         failures = failures_of(self._ticket)
         failures.add(self._ticket, self._error, self._retry)
         trouble = None if pushback is None else self._trouble(pushback, wait)
-        if pushback is not None:
-            is_trouble = trouble is not None and not trouble.ban
-            (self._ticket.outer or self._ticket).met_trouble = self._ticket.met_trouble = is_trouble
         if pushback is None or trouble is None:
             self._leave_to_retry(failures)
         else:

@@ -25,7 +25,7 @@ class Breaker:
         on: What shows that the server is down, as for `Retry`. `RetryAfter` and
             ``TimeoutError`` always do. By default, so do a 429, a 5xx and a failed connection.
         failures: How many of those, with no success between them, open it.
-        give_up: The most seconds to wait. Each waiting job is worth ``give_up / failures`` of
+        give_up: The most seconds to wait. Each waiting item is worth ``give_up / failures`` of
             them. 0 suits a server, whose callers should not wait.
     """
 

@@ -31,6 +31,14 @@ def test_a_token_that_may_be_a_setting_is_still_kept_out_of_a_message(tmp_path):
     assert next(kept.failures()).message == "*** is revoked"
 
 
+def test_the_password_of_a_url_that_the_job_reads(tmp_path):
+    def ask(said, database="postgresql://me:hunter-three@localhost/db"):
+        raise ValueError(f"{said} is wrong for {len(database)}")
+
+    sync.map_settled(ask, ["hunter-three"], checkpoint=(kept := Checkpoint(tmp_path / "db")))
+    assert next(kept.failures()).message.startswith("*** is wrong")
+
+
 @pytest.mark.parametrize(
     "text", ["x-api-key: hunter2", "Authorization: Token hunter2", "[(b'x-api-key', b'hunter2')]"]
 )

@@ -214,18 +214,20 @@ async def test_items_that_failed_for_another_reason_still_wait_out_an_outage(clo
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
-async def test_items_that_looked_like_an_outage_have_only_their_retry_next_time(
-    clock, kept, is_wrapped
+@pytest.mark.parametrize("items", [2, 3], ids=["nothing is served", "the last is served"])
+async def test_items_that_were_suspects_have_only_their_retry_next_time(
+    clock, kept, is_wrapped, items
 ):
     async def job(item):
-        raise KeyError
+        if item < 2:
+            raise KeyError
 
     took = []
     for _ in range(2):
         began, limit = anyio.current_time(), Limiter(breaker=Breaker(KeyError))
         if is_wrapped:
-            await map_settled(limit(job, retry=Retry()), range(2), checkpoint=kept)
+            await map_settled(limit(job, retry=Retry()), range(items), checkpoint=kept)
         else:
-            await map_settled(job, range(2), limiter=limit, retry=Retry(), checkpoint=kept)
+            await map_settled(job, range(items), limiter=limit, retry=Retry(), checkpoint=kept)
         took.append(anyio.current_time() - began)
-    assert took[0] >= 60 and took[1] < 5
+    assert took[1] < 5 if items == 3 else min(took) >= 60

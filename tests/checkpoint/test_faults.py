@@ -1,5 +1,6 @@
 """Crashes, and files and disks that are not as they should be. Nothing stored may be lost."""
 
+import asyncio
 import json
 import os
 import random
@@ -16,6 +17,7 @@ import pytest
 from loopback import serve
 from redis_servers import wait_for
 
+import runpool
 from runpool import Checkpoint, Retry, sync
 from runpool._checkpoint import file
 
@@ -109,6 +111,7 @@ def test_a_blocking_script_is_killed_halfway_and_resumes(tmp_path, monkeypatch):
 def test_a_full_disk(path):
     code = f"""
 import resource, sys
+import runpool
 from runpool import Checkpoint, sync
 resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 seen = []
@@ -127,6 +130,7 @@ except OSError as error:
 def test_a_read_only_folder(tmp_path):
     code = """
 import os, tempfile
+import runpool
 from runpool import sync
 sync.for_each(str, [1], checkpoint="warm-up.db")  # so that nothing is left to import
 if os.geteuid() == 0:
@@ -152,6 +156,7 @@ with tempfile.TemporaryDirectory(dir="/tmp") as folder:
 def test_results_are_read_in_a_read_only_folder_even_after_a_crash(tmp_path):
     code = """
 import os, shutil, tempfile
+import runpool
 from runpool import Checkpoint, sync
 sync.for_each(str, [1], checkpoint="warm-up.db")
 if os.geteuid() == 0:
@@ -300,7 +305,10 @@ def test_an_empty_file_is_a_new_one_and_a_deleted_ones_log_is_not_taken_over(pat
         logs.append(Path(f"{path}-wal").read_bytes())
 
     logs = []
-    sync.for_each(padded, [100], checkpoint=path, on_settled=crash)
+    # A blocking map calls `on_settled` in its own time, perhaps when the log has gone.
+    asyncio.run(
+        runpool.for_each(runpool.in_thread(padded), [100], checkpoint=path, on_settled=crash)
+    )
     path.write_bytes(b"")
     Path(f"{path}-wal").write_bytes(logs[0])
     Path(f"{path}-wal").chmod(0o600)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from functools import partial
 from types import ModuleType
 
 import pytest
@@ -71,6 +72,21 @@ def test_an_ignored_name_hides_nothing_else_even_as_it_is_added(program):
     program.STARTED, program.MODEL = 2, "large"
     with pytest.raises(ValueError, match=r'a change to MODEL\..*ignore=\["STARTED", "MODEL"\]'):
         run(program.job, ignore=["STARTED"])
+
+
+@pytest.mark.parametrize("models", [("b", "a"), ("a", "a"), ("a", None)], ids=str)
+def test_nor_settings_that_have_changed_places_or_gone(models, program):
+    def make(first, second, started):
+        def ask(p, **options):
+            return options
+
+        one, other = partial(ask, model=first), partial(ask, **{"model": second} if second else {})
+        return lambda p: (one(p), other(p), started)
+
+    run(make("a", "b", 1))
+    with pytest.raises(ValueError, match="a change to the job's settings"):
+        run(make(*models, 2), ignore=["started"])
+    run(make("a", "b", 2), ignore=["started"])
 
 
 def test_what_is_reached_only_through_an_ignored_name_does_not_count(program):

@@ -171,8 +171,10 @@ CHANGES = {
         (HERE := pathlib.Path()).joinpath(FILE).write_text('«a|b»')
         STYLE, FILES = 'prompt', {{'a': HERE / FILE}}
         def load_prompt(name): return open(name).read()
+        def named(style): return open(f'{{style}}.txt').read()
+        ALL, Style = [FILE], enum.StrEnum('Style', dict(A='prompt'))
         def job(p, given=FILE):
-            local = HERE / 'prompt.txt'
+            local: object = HERE / 'prompt.txt'
             return {use}
         """
         for use in [
@@ -193,8 +195,36 @@ CHANGES = {
             "pandas.read_csv(FILE)",
             "numpy.loadtxt(fname=FILE)",
             "load_prompt('prompt.txt')",
+            "named(STYLE), named(p)",
+            "[open(each) for each in ALL]",
+            "[open(each) for each in ('other.txt', FILE)]",
+            "asyncio.to_thread(local.read_text)",
+            "open('{name}.txt'.format(name='PROMPT'.lower()))",
+            "open(f'{Style.A}.txt')",
         ]
     },
+    "bytes in memory": "B = __import__('io').BytesIO(b'«a|b»')\njob = lambda p: B.getvalue()",
+    "an archive of arrays": """
+        numpy.savez(file := __import__('io').BytesIO(), a=[«1|2»])
+        A = numpy.load(file.seek(0) or file)
+        def job(p): return A['a']
+        """,
+    "an enum's method": """
+        class Tone(enum.Enum):
+            def prompt(self): return '«a|b»'
+        def job(tone): return tone.prompt()
+        """,
+    "how an item prints": """
+        @dataclasses.dataclass
+        class Task:
+            def __str__(self): return '«a|b»'
+        def job(task): return f'{task}'
+        """,
+    "an SDK's extra headers": """
+        from openai import OpenAI
+        client = OpenAI(api_key='k', base_url='http://localhost', default_headers={'beta': '«a|b»'})
+        def job(p): return client.models.list()
+        """,
     "a model's private state": """
         (model := installed('Model')())._weights = {'layer': [«1|2»]}
         def job(p): return model(p)
@@ -324,7 +354,12 @@ RESUMES = {
         """,
     "a bar": """
         bar = __import__('tqdm').tqdm(['http://«a|b»'], file=__import__('io').StringIO())
-        def job(p): bar.update()
+        def job(p): bar.update(), bar.set_postfix(last=p)
+        """,
+    "an id that a model keeps": """
+        (model := installed('Model')()).words = words = ['a']
+        model._words_id = id(words)
+        def job(p): return model
         """,
     "cookies": """
         (session := requests.Session()).cookies['visit'] = '«a|b»'

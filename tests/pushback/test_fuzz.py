@@ -4,10 +4,14 @@
 """
 
 import os
+from functools import partial
 
 import pytest
 import simulated_batches
 import simulated_outages
+from outage_oracle import breaches
+
+from runpool import Breaker
 
 FIRST, COUNT = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SEEDS", 20))
 SEEDS = range(FIRST, FIRST + COUNT)
@@ -15,12 +19,18 @@ SEEDS = range(FIRST, FIRST + COUNT)
 pytestmark = pytest.mark.timeout(0 if "SEEDS" in os.environ else 120)
 
 
-@pytest.mark.parametrize("way", simulated_outages.WAYS)
-def test_outages_and_bad_items(way):
-    for seed in SEEDS[simulated_outages.WAYS.index(way) % 2 :: 2]:
-        ending = simulated_outages.play(seed, **simulated_outages.drawn(seed) | {"way": way})
-        causes = {simulated_outages.cause_of_loss(ending, item, way) for item in ending.lost}
-        assert "unexplained" not in causes, seed
+@pytest.mark.parametrize("part", range(4))
+def test_outages_and_bad_items_in_every_shape(part):
+    for seed in range(FIRST + part, FIRST + max(COUNT, 100), 4):
+        shape = simulated_outages.drawn(seed)
+        assert [*breaches(simulated_outages.play(seed, shape))] == [], (seed, shape)
+
+
+@pytest.mark.parametrize("give_up", [100, 3000])
+def test_the_oracle_objects_to_a_wait_that_is_too_short_or_too_long(give_up, monkeypatch):
+    monkeypatch.setattr(simulated_outages, "Breaker", partial(Breaker, give_up=give_up))
+    shape = {"limit": "breaker", "bad": "none", "has_retry": True, "outage": (0, 1e9), "items": 30}
+    assert [*breaches(simulated_outages.play(0, simulated_outages.drawn(0) | shape))]
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.33])

@@ -1,111 +1,194 @@
-"""Whole batches that meet an outage and bad items, in each way of calling, on a virtual clock."""
+"""Whole batches that meet an outage and bad items, in every shape, on a virtual clock."""
 
+import math
 import random
+import tempfile
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import anyio
+import httpx
 import loops
 
 import runpool
-from runpool import Adaptive, Breaker, Limiter, Retry
+from runpool import Adaptive, Breaker, Checkpoint, Limiter, Retry
+from runpool.httpx import AsyncTransport
 
-GIVE_UP, SHARE, ATTEMPTS = 300, 30, 3
-WAYS = ["map", "key", "wrapper", "many keys", "small buffer", "queue", "no retry", "inside"]
+ATTEMPTS = 3
+SHAPES = {
+    "keys": ["none", "shuffled", "grouped"],
+    "door": ["plain", "wrapped", "inside", "batched", "transport"],
+    "input": ["list", "stream", "queue"],
+    "before": ["nothing", "a run with no network", "half a run"],  # which the checkpoint has kept
+    "bad": ["none", "scattered", "a run"],
+    "limit": ["breaker", "adaptive", "adaptive by key"],
+    "backend": ["asyncio", "trio"],
+}
 
 
 class Call(NamedTuple):
-    item: int
+    items: list
     began: float
     ended: float
     served: bool
 
 
-class Ending(NamedTuple):
-    calls: list[Call]  # in the order sent
-    errors: dict[int, tuple[float, Exception]]  # the items that failed, with when and how
-    lost: set[int]  # the good ones among them
-    seconds: float
+@dataclass
+class Ending:
+    shape: dict
+    keys: list  # each item's
+    bad: set
+    earlier: list = field(default_factory=list)  # the calls of the run before
+    calls: list = field(default_factory=list)  # in the order sent
+    settled: dict = field(default_factory=dict)  # when each item ended, and its error if any
 
 
-def drawn(seed, ways=WAYS):
+def drawn(seed):
     rng = random.Random(seed)
-    items, reply = rng.choice([30, 200, 800]), 0.02 * 200 ** rng.random()
-    most, first = rng.choice([2, 8, 32, 100]), rng.randrange(items // 2)
-    scattered = rng.sample(range(items), int(items * rng.choice([0.02, 0.1, 0.3])))
-    down_from = rng.random() * items * reply / most
-    return {
+    shape = {name: rng.choice(choices) for name, choices in SHAPES.items()}
+    items, reply = rng.choice([4, 12, 30, 180, 600]), 0.02 * 200 ** rng.random()
+    most = rng.choice([2, 8, 32, 100])
+    down_from = rng.choice([0, rng.random(), rng.random()]) * items * reply / most
+    return shape | {
         "items": items,
-        "reply": reply,
-        "failing": rng.choice([0.01, 0.01, 1, 10]),
+        "key_count": rng.choice([1, 3, 6, 40]),
+        "size": rng.choice([3, 20, 200]),  # of a batched call
+        "buffer": rng.choice([None, None, 5]),
         "most": most,
-        "bad": {*rng.choice([[], scattered, range(first, first + rng.randrange(1, items // 3))])},
-        "outage": (down_from, down_from + rng.choice([0, 3, 30, 120, 240])),
-        "adaptive": rng.random() < 0.5,
-        "way": rng.choice(ways),
-        "backend": rng.choice(["asyncio", "trio"]),
+        "reply": reply,  # seconds that a success takes,
+        "failing": rng.choice([0.01, 0.01, 1, 10]),  # and a failure
+        "outage": (down_from, down_from + rng.choice([0, 3, 25, 45, 120, 240, 1e9])),
+        "has_retry": rng.random() < 0.9,
+        "before": "nothing" if shape["input"] == "queue" else shape["before"],
     }
 
 
-def play(seed, items, reply, failing, most, bad, outage, adaptive, way, backend):
-    """`reply` and `failing` are the seconds that a success and a failure take."""
+def play(seed, shape):
+    rng = random.Random(seed)
+    ending = Ending(shape, keys_of(shape, rng), bad_items_of(shape, rng))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("runpool._values.retry._random", random.Random(seed)),  # the jitter
+        mock.patch(
+            "runpool._run.maps.recorder._QUICK", math.inf
+        ),  # the clock would outrun a thread
+    ):
+        kept = None if shape["before"] == "nothing" else Checkpoint(Path(folder, "db"), version=1)
+        if kept:
+            loops.run(shape["backend"], Batch(ending, rng, kept).run_before)
+            ending.earlier, ending.calls, ending.settled = ending.calls, [], {}
+        loops.run(shape["backend"], Batch(ending, rng, kept).run)
+    return ending
 
-    async def job(item):
-        began = loops.now()
-        served = item not in bad and not outage[0] <= began < outage[1]
-        seconds = reply * rng.uniform(0.5, 1.5) if served else failing
-        calls.append(Call(item, began, began + seconds, served))
+
+def keys_of(shape, rng):
+    items, count = shape["items"], shape["key_count"]
+    keys = [None if shape["keys"] == "none" else f"k{n * count // items}" for n in range(items)]
+    return rng.sample(keys, items) if shape["keys"] == "shuffled" else keys
+
+
+def bad_items_of(shape, rng):
+    items = shape["items"]
+    if shape["bad"] == "scattered":
+        return {*rng.sample(range(items), math.ceil(items * rng.choice([0.02, 0.1, 0.3])))}
+    first = rng.randrange(items)
+    return {*range(first, first + rng.randint(1, items // 3))} if shape["bad"] == "a run" else set()
+
+
+class Batch:
+    def __init__(self, ending, rng, checkpoint):
+        self.ending, self.shape, self.rng, self.checkpoint = ending, ending.shape, rng, checkpoint
+        self.outage = self.shape["outage"]
+
+    async def server(self, items):
+        began, shape = loops.now(), self.shape
+        is_down = self.outage[0] <= began < self.outage[1]
+        served = not is_down and self.ending.bad.isdisjoint(items)
+        seconds = shape["reply"] * self.rng.uniform(0.5, 1.5) if served else shape["failing"]
+        self.ending.calls.append(Call(items, began, round(began + seconds, 6), served))
         await anyio.sleep(seconds)
         if not served:
             raise ConnectionError
 
-    def settled(item, error):
-        if error is not None:
-            errors[item] = loops.now(), error
+    async def job(self, item):
+        await self.server([item])
 
-    async def main():
-        search = Adaptive(max=most, on=ConnectionError)
-        retry = None if way == "no retry" else Retry(ATTEMPTS, jitter=False)
-        if not adaptive:
-            limit = Limiter(most, breaker=Breaker(ConnectionError))
+    async def http(self, request):
+        try:
+            await self.job(int(request.url.path[1:]))
+        except ConnectionError:
+            return httpx.Response(502)
+        return httpx.Response(200)
+
+    def settled(self, item, error):
+        self.ending.settled[item] = loops.now(), error
+
+    def limiter(self):
+        most, search = self.shape["most"], Adaptive(max=self.shape["most"])
+        if self.shape["limit"] == "breaker":
+            return Limiter(most, breaker=Breaker())
+        is_by_key = self.shape["limit"] == "adaptive by key" and self.shape["keys"] != "none"
+        return Limiter(200, per_key=search) if is_by_key else Limiter(search)
+
+    async def wired(self, stack):
+        """The function, and the options of its map or queue."""
+        door, limit, keys = self.shape["door"], self.limiter(), self.ending.keys
+        retry = Retry(ATTEMPTS) if self.shape["has_retry"] else None
+        options = {"retry": retry, "key": keys.__getitem__}
+        if door == "plain":
+            return self.job, options | {"limiter": limit}
+        if door == "batched":
+            return runpool.batched(self.server, self.shape["size"], limiter=limit, **options), {}
+        if door == "transport":
+
+            async def post(item):
+                runpool.check_response(await client.post(f"http://127.0.0.1/{item}"))
+
+            def key(request):
+                return keys[int(request.url.path[1:])]
+
+            transport = AsyncTransport(limit, httpx.MockTransport(self.http), key=key)
+            client = await stack.enter_async_context(httpx.AsyncClient(transport=transport))
+            return post, {"limiter": limit, "retry": retry, "key": None}
+        wrapper = limit(self.job, **options)
+        return wrapper if door == "wrapped" else lambda item: wrapper(item), {}
+
+    async def run(self):
+        items = range(self.shape["items"])
+        async with AsyncExitStack() as stack:
+            fn, options = await self.wired(stack)
+            if self.shape["input"] == "queue":
+                return await self.in_queue(fn, items, options)
+            options["on_settled"] = lambda each: self.settled(each.item, each.error)
+            options["checkpoint"] = self.checkpoint
+            if self.shape["input"] == "list":
+                return await runpool.map_settled(fn, items, **options)
+            buffer = self.shape["buffer"]
+            async with runpool.stream_settled(fn, items, buffer=buffer, **options) as results:
+                return [each async for each in results]
+
+    async def in_queue(self, fn, items, options):
+        async def wait_for(item, job):
+            try:
+                self.settled(item, await job)
+            except Exception as error:
+                self.settled(item, error)
+
+        key = {"key": options.pop("key")} if "key" in options else {}
+        async with runpool.Queue(**options) as queue, anyio.create_task_group() as tasks:
+            for item in items:
+                tasks.start_soon(wait_for, item, queue.add(fn, item, **key))
+
+    async def run_before(self):
+        shape = self.shape
+        if shape["before"] == "half a run":
+            self.outage = 0, 0
+            with anyio.move_on_after(shape["items"] * shape["reply"] / shape["most"] / 2):
+                await self.run()
         else:
-            limit = Limiter(200, per_key=search) if way == "key" else Limiter(search)
-        key = {"key": "host", "many keys": lambda item: item // 2}.get(way)
-        fn, options = job, {"limiter": limit, "retry": retry, "key": key}
-        if way in ("wrapper", "inside"):
-            wrapper, options = limit(job, retry=retry), {}
-            fn = wrapper if way == "wrapper" else lambda item: wrapper(item)
-        told = {"on_settled": lambda each: settled(each.item, each.error)}
-        if way == "queue":
-            options = {"limiter": limit, "retry": retry}
-            async with runpool.Queue(on_error=lambda j, e: settled(j.id, e), **options) as queue:
-                for item in range(items):
-                    queue.add(job, item, id=item)
-        elif way == "small buffer":
-            async with runpool.stream_settled(fn, range(items), buffer=5, **options, **told) as s:
-                assert len([each async for each in s]) == items
-        else:
-            await runpool.map_settled(fn, range(items), **options, **told)
-        return loops.now()
-
-    rng, calls, errors = random.Random(seed), [], {}
-    seconds = loops.run(backend, main)
-    return Ending(calls, errors, errors.keys() - bad, seconds)
-
-
-def cause_of_loss(ending, item, way):
-    """Which part of the outage rule allows this good item to fail, or else "unexplained"."""
-    when = ending.errors[item][0]
-    calls = [each for each in ending.calls if each.began <= when]
-    own = [each for each in calls if each.item == item]
-    if own and way == "no retry":
-        return "no retry" if len(own) == 1 else "unexplained"
-    peers = [each for each in calls if way != "many keys" or each.item // 2 == item // 2] or calls
-    served = [each for each in peers if each.served and each.ended <= when]
-    # Point 3: nothing was served for a share for each job that then failed, and this was one.
-    last_served = max((each.began for each in served), default=-1)
-    silent_for = when - next(each.began for each in peers if each.began > last_served)
-    ended = [n for n, (at, _) in ending.errors.items() if at == when]
-    shares = len([n for n in ended if way != "many keys" or n // 2 == item // 2])
-    is_unknown = way == "many keys" and not served
-    wait = SHARE if is_unknown else min(GIVE_UP, SHARE * shares)
-    return "the wait ran out" if silent_for >= wait else "unexplained"
+            self.outage = 0, math.inf
+            options = {"retry": Retry(ATTEMPTS), "checkpoint": self.checkpoint}
+            await runpool.map_settled(self.job, range(shape["items"]), **options)

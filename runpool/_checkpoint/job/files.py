@@ -7,70 +7,114 @@ be put together from constants and settings, as in `Path(__file__).parent / f"{S
 from __future__ import annotations
 
 import ast
+import enum
 import operator
 import os
 import pathlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice, product
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
-from ..objects import has, is_a, package_of
+from ..objects import ABSENT, has, is_a, package_of
 from .names import Names, Path, Step
+from .program import Bound, Program, Scope, scope_of
 
 # Nothing else is called or looked up to work out a name.
 _FUNCTIONS = [str, os.fspath, os.getenv, os.path.join, os.path.dirname, os.path.abspath]
 _FUNCTIONS += [os.path.realpath, os.path.expanduser, os.path.expandvars]
 _MEMBERS = {"parent", "parents", "joinpath", "with_name", "with_suffix", "resolve", "absolute"}
-_MEMBERS |= {"expanduser", "home", "cwd", "format", "get"}
+_MEMBERS |= {"expanduser", "home", "cwd", "format", "lower", "upper", "get"}
 _OPERATORS = {ast.Div: operator.truediv, ast.Add: operator.add, ast.Mod: operator.mod}
-
-Look = Callable[[Path], tuple[Any, tuple[Step, ...]]]  # a value, and the steps that are left
-
-
-def files_read(tree: ast.AST, names: Names, look: Look) -> Iterator[pathlib.Path]:
-    """They need not exist, and some may be no file's name at all, as in `json.loads(TEXT)`."""
-    nodes = list(ast.walk(tree))
-    speller = _Speller(nodes, names, look)
-    for call in (node for node in nodes if isinstance(node, ast.Call)):
-        for argument in _what_is_read(call, speller):
-            yield from map(pathlib.Path, filter(_is_name, speller.values_of(argument)))
+_DEEPEST = 5  # helpers that a name is passed down through
+_MOST_VALUES = 1000  # of one expression
 
 
-def _what_is_read(call: ast.Call, speller: _Speller) -> list[ast.expr]:
+class Files:
+    def __init__(
+        self,
+        program: Program,
+        read: Callable[[Any], tuple[Any, Names]],
+        is_ignored: Callable[[str], bool],
+    ) -> None:
+        """`read` gives a function's syntax tree and its names."""
+        self._program, self._read, self._is_ignored = program, read, is_ignored
+
+    def read_by(self, bound: Bound, depth: int = 0) -> Iterator[pathlib.Path]:
+        """They need not exist, and some may be no file's name at all, as in `json.loads(TEXT)`."""
+        tree, names = self._read(bound.function)
+        nodes = list(ast.walk(tree)) if tree else []
+        speller = _Speller(nodes, names, partial(self._look, scope_of(bound)))
+        for node in nodes:
+            for argument in _what_is_read(node, speller):
+                yield from map(pathlib.Path, filter(_is_name, speller.values_of(argument)))
+            if isinstance(node, ast.Call) and depth < _DEEPEST:
+                for helper in self._helpers_given_a_name(node, speller):
+                    yield from self.read_by(helper, depth + 1)
+
+    def _helpers_given_a_name(self, call: ast.Call, speller: _Speller) -> Iterator[Bound]:
+        """Such as `prompt("summary")`, which may open a file that it names by its argument."""
+        for function in speller.values_of(call.func):
+            if self._program.owns_function(self._program.innermost(function)):
+                for args, kwargs in speller.arguments_of(call):
+                    if any(map(_is_name, [*args, *kwargs.values()])):
+                        *_, helper = self._program.layers(Bound(function, args, kwargs))
+                        yield helper
+
+    def _look(self, scope: Scope, path: Path) -> list[Any]:
+        values = self._program.follow(scope, path)
+        if path == Path("global", "str") and values[0] is ABSENT:
+            return [str]
+        is_unknown = values[0] is ABSENT or self._is_ignored(str(path))
+        return [] if is_unknown else _after(values[-1], path.steps[len(values) - 1 :])
+
+
+def _what_is_read(node: ast.AST, speller: _Speller) -> list[ast.expr]:
+    if isinstance(node, ast.Attribute) and node.attr.startswith("read"):
+        return [node.value]  # `path.read_text`, which may be called in a thread
+    if not isinstance(node, ast.Call):
+        return []
+
     def is_for_reading(position: int) -> bool:
-        modes = [each.value for each in call.keywords if each.arg == "mode"] + call.args[position:]
-        return not modes or any(str(mode)[:1] == "r" for mode in speller.values_of(modes[0]))
+        modes = [each.value for each in node.keywords if each.arg == "mode"] + node.args[position:]
+        return not modes or any(map(_is_reading_mode, speller.values_of(modes[0])))
 
-    name = str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
-    receiver = [call.func.value] if isinstance(call.func, ast.Attribute) else []
-    given = [*call.args, *(each.value for each in call.keywords)]
+    name = str(getattr(node.func, "attr", None) or getattr(node.func, "id", ""))
+    receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
+    given = [*node.args, *(each.value for each in node.keywords)]
     if name.lstrip("_").startswith(("read", "load")):
-        return receiver + given
+        return given
     if name in ("open", "open_file"):  # `path.open(mode)`, or `open(path, mode)`
         return (receiver if is_for_reading(0) else []) + (given[:1] if is_for_reading(1) else [])
     return []
 
 
+def _is_reading_mode(value: object) -> bool:
+    return type(value) is str and value.startswith("r")
+
+
 class _Speller:
     """Works out the few kinds of expression that names of files are made with."""
 
-    def __init__(self, nodes: list[ast.AST], names: Names, look: Look) -> None:
+    def __init__(self, nodes: list[ast.AST], names: Names, look: Callable[[Path], list[Any]]):
         self._paths, self._look = names.paths, look
         self._assigned: dict[str, list[ast.expr]] = defaultdict(list)  # to each local
         for node in nodes:
             match node:
-                case ast.Assign([ast.Name(name)], value):
-                    self._assigned[name].append(value)
-                case ast.For(ast.Name(name), ast.List(values) | ast.Tuple(values)):
-                    self._assigned[name] += values
+                case ast.Assign([ast.Name(name)], given):
+                    self._assigned[name].append(given)
+                case ast.AnnAssign(ast.Name(name), _, ast.expr() as given):
+                    self._assigned[name].append(given)
+                case ast.For(ast.Name(name), given) | ast.comprehension(ast.Name(name), given):
+                    self._assigned[name].append(ast.Starred(given))  # each of its members
 
     def values_of(self, node: ast.expr) -> list[Any]:
         """Each value that it may have. There is none if only running the job would tell."""
         if node in self._paths:
-            return _after(*self._look(self._paths[node]))
+            return [*map(_plain, self._look(self._paths[node]))]
         match node:
             case ast.Constant(value):
                 return [value]
@@ -78,33 +122,56 @@ class _Speller:
                 given = self._assigned.pop(name, [])  # meanwhile, so that `a = a / "b"` ends
                 found = [value for each in given for value in self.values_of(each)]
                 self._assigned[name] = given
-                return found
+                return found[:_MOST_VALUES]
+            case ast.Starred(ast.List(members) | ast.Tuple(members)):
+                return [value for each in members for value in self.values_of(each)]
+            case ast.Starred(holder):
+                lists = [each for each in self.values_of(holder) if type(each) in (list, tuple)]
+                return [value for each in lists for value in each[:_MOST_VALUES]]
             case ast.IfExp(_, one, other) | ast.BoolOp(_, [one, other]):
                 return self.values_of(one) + self.values_of(other)
             case ast.Attribute(holder, key) | ast.Subscript(holder, ast.Constant(key)):
                 step = Step(isinstance(node, ast.Attribute), key)
                 return [value for each in self.values_of(holder) for value in _after(each, (step,))]
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return self._applied([_OPERATORS[type(op)]], [left, right])
+                return self._results([_OPERATORS[type(op)]], ast.Call(node, [left, right], []))
             case ast.JoinedStr(pieces):
-                return self._applied([lambda *texts: "".join(texts)], pieces)
+                return self._results([lambda *texts: "".join(texts)], ast.Call(node, pieces, []))
             case ast.FormattedValue(inner, -1, None):
-                return self._applied([format], [inner])
-            case ast.Call(function, args, []):
-                return self._applied([*filter(_is_harmless, self.values_of(function))], args)
+                return self._results([format], ast.Call(node, [inner], []))
+            case ast.Call(function):
+                return self._results([*filter(_is_harmless, self.values_of(function))], node)
         return []
 
-    def _applied(self, functions: list[Any], args: list[ast.expr]) -> list[Any]:
-        choices = [[v for v in self.values_of(a) if _is_name(v) or type(v) is int] for a in args]
+    def arguments_of(self, call: ast.Call) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+        """Each set that it may be given, with ABSENT for any but a name or a whole number."""
+        keywords = {each.arg: each.value for each in call.keywords if each.arg}
+        choices = [
+            [v for v in self.values_of(node) if _is_name(v) or type(v) is int] or [ABSENT]
+            for node in (*call.args, *keywords.values())
+        ]
+        for values in islice(product(*choices), _MOST_VALUES):
+            args, named = values[: len(call.args)], values[len(call.args) :]
+            yield args, dict(zip(keywords, named, strict=True))
+
+    def _results(self, functions: list[Any], call: ast.Call) -> list[Any]:
         found = []
-        for function, *values in islice(product(functions, *choices), 100):
-            with suppress(Exception):  # the job will meet the same error
-                found.append(function(*values))
+        for args, kwargs in self.arguments_of(call) if functions else ():
+            is_known = not any(each is ABSENT for each in (*args, *kwargs.values()))
+            for function in functions if is_known else ():
+                with suppress(Exception):  # the job will meet the same error
+                    found.append(function(*args, **kwargs))
         return found
+
+
+def _plain(value: Any) -> Any:
+    return value._value_ if is_a(value, enum.StrEnum) else value
 
 
 def _after(value: Any, steps: tuple[Step, ...]) -> list[Any]:
     for is_attribute, key in steps:
+        if is_a(value, enum.EnumType):  # its members are its attributes
+            value, is_attribute = dict(value.__members__), False
         if not _is_source_of_names(value) or (is_attribute and key not in _MEMBERS):
             return []
         try:

@@ -18,8 +18,9 @@ from ..._base.credentials import Secrets, is_credential, is_credential_file
 from ..._values.options import KEY_OF_WRAPPER
 from ..contents import digest_of_file
 from ..objects import ABSENT, instance_dict, is_a
-from . import files, foreign, source
-from .names import Names, Path, Step, names_of, parameters
+from . import foreign, source
+from .files import Files
+from .names import Names, Path, names_of, parameters
 from .ownership import is_runpools
 from .program import Bound, Program, Scope, scope_of, wrapped_by
 from .settings import LONG, NOTHING, Settings, joined
@@ -28,6 +29,8 @@ VERSION = 3  # of these rules. A file records it, and one with another is compar
 FILE, VARIABLE = "the file ", "the environment variable "
 
 _CONTAINERS = (dict, list, set, deque, bytearray, defaultdict, Counter, OrderedDict)
+_UNNAMED_METHODS = {"__str__", "__repr__", "__format__", "__call__", "__getitem__", "__iter__"}
+_SCALARS = (str, int, float, bool, type(None))
 _NAME = re.compile(r"[A-Za-z]\w*")
 # As in $NAME, ${NAME}, %NAME%, %(NAME)s and {NAME}.
 _PLACEHOLDER = re.compile(r"[$%{]\(?(_*[A-Za-z]\w*)", re.ASCII)
@@ -38,6 +41,9 @@ Found = set[tuple[str, bytes]]  # labels, each with its digest
 class Fingerprint(NamedTuple):
     whole: bytes
     parts: dict[str, set[bytes]]  # by label, which two may share
+    # The variables of each function, under the route to it: `small.ask` and `large.ask` both have a
+    # `self.model`, and it matters which has which.
+    variables: dict[str, Found]
     labels: set[str]  # those of the parts, and all others that `ignore=` might mean
     opaque: set[str]  # those of objects whose state could not be seen
     credentials: set[str]  # that it came across, so that they can be kept out of the file
@@ -62,6 +68,9 @@ class Walk:
         self.settings = Settings(self._program, secrets, self._of_call)
         self.functions: dict[CodeType, tuple[Any, Names]] = {}  # the tree and the names of each
         self._parts: defaultdict[str, set[bytes]] = defaultdict(set)
+        self._files = Files(self._program, self._read, self._is_ignored)
+        self._variables: defaultdict[str, Found] = defaultdict(set)
+        self._route = ""  # the labels of the settings that we are within
         self._labels: set[str] = set()
         self._opaque: set[str] = set()
         self._shared: set[bytes] = set()  # what functions read besides their own variables
@@ -74,7 +83,8 @@ class Walk:
             found += [self._setting("key=", None, key) for key in list(self._keys)]
         found += map(self._of_variable, sorted(_variables_named_by(self.settings.texts)))
         whole = joined("job", *filter(None, found), *sorted(self._shared))
-        return Fingerprint(whole, {**self._parts}, self._labels, self._opaque, self._secrets.seen)
+        parts, variables = dict(self._parts), dict(self._variables)
+        return Fingerprint(whole, parts, variables, self._labels, self._opaque, self._secrets.seen)
 
     # Labels
 
@@ -92,7 +102,11 @@ class Walk:
     def _setting(self, label: str, name: object, value: Any, only_looked_up: bool = False) -> bytes:
         if self._is_ignored(label):
             return NOTHING
+        outer, self._route = self._route, f"{self._route} {label}"
+        if callable(value):  # even if it has been met by another route
+            self._note_variables(set())
         digest = self.settings.named(name, value, only_looked_up)
+        self._route = outer
         self._note_value(label, value, digest)
         if id(value) in self.settings.opaque:
             self._opaque.add(label)
@@ -105,7 +119,18 @@ class Walk:
         elif not label.endswith(name := function.__code__.co_name):
             self._note(f"{label} (now {name})", joined(name))
 
+    def _note_variables(self, found: Found) -> None:
+        parts = {(label, digest) for label, digest in found if digest in self._parts.get(label, ())}
+        self._variables[self._route] |= parts
+
     # Functions
+
+    def _read(self, function: FunctionType) -> tuple[Any, Names]:
+        if (code := function.__code__) not in self.functions:
+            tree = self._sources.tree_of(code)
+            self.functions[code] = tree, names_of(function, tree)
+            self.settings.texts.update(source.texts_in(code))
+        return self.functions[code]
 
     def _of_call(self, bound: Bound) -> bytes:
         """The digest of a function with the arguments that are bound to it."""
@@ -140,9 +165,9 @@ class Walk:
             digest = NOTHING if wrapped_by(function) is not ABSENT else self.settings.of(function)
             names, found = (), [self._note("the job", digest)]
         given = {names[n] if n < len(names) else f"argument {n}": v for n, v in enumerate(args)}
-        for key, value in sorted((given | kwargs).items()):
-            found.append(joined(key, self._setting(key, key, value)))
-        return joined("foreign", *found)
+        arguments = [(k, self._setting(k, k, v)) for k, v in sorted((given | kwargs).items())]
+        self._note_variables(set(arguments))
+        return joined("foreign", *found, *[joined(*pair) for pair in arguments])
 
     def _closure(self, function: Any, with_functions: bool) -> list[bytes]:
         if type(function) is not FunctionType or is_runpools(function):
@@ -155,11 +180,7 @@ class Walk:
         code, scope = bound.function.__code__, scope_of(bound)
         if self._is_ignored(label := f"the code of {code.co_name}"):
             return NOTHING
-        if code not in self.functions:
-            tree = self._sources.tree_of(code)
-            self.functions[code] = tree, names_of(bound.function, tree)
-            self.settings.texts.update(source.texts_in(code))
-        tree, names = self.functions[code]
+        tree, names = self._read(bound.function)
         digest = self._note(label, source.digest_of(code, tree, self._secrets))
         own: Found = set()
         shared: Found = set()
@@ -167,11 +188,11 @@ class Walk:
         for path in sorted(self._paths_read(scope, names), key=lambda path: (str(path), path.kind)):
             (own if path.kind == "variable" else shared).update(self._of_path(scope, path))
         shared.update(self._of_the_unnamed(scope, names))
-        for file in files.files_read(tree, names, partial(self._look, scope)) if tree else ():
-            shared.add(self._of_file(file))
+        shared.update(map(self._of_file, self._files.read_by(bound)))
         extra = [name for name in bound.kwargs if name not in parameters(code)]  # for `**kwargs`
         for label, given in (("the job's arguments", scope.others), ("the job's keywords", extra)):
             own.add((label, self._setting(label, None, given) if given else NOTHING))
+        self._note_variables(own)
         return self._of_function(digest, own, shared)
 
     def _of_function(self, code: bytes, own: Found, shared: Found) -> bytes:
@@ -204,11 +225,15 @@ class Walk:
         for path in names.reads | names.additions:
             if path.kind == "variable" and path.root not in scope.values:
                 attributes.update(step.key for step in path.steps if step.is_attribute)
-        for label, name, value in self._program.members_of_items(scope, attributes):
+        for kind, name, value in self._members_of_items(scope, attributes):
+            label = f"{kind.__name__}.{name}"
             yield label, self._setting(label, name, value)
         if _uses_any(names, "globals", "eval") and not self._is_ignored("globals()"):
             digest = self.settings.of_namespace(scope.function.__globals__)
             yield "globals()", self._note("globals()", digest)
+
+    def _members_of_items(self, scope: Scope, named: set[str]) -> Iterator[tuple[type, str, Any]]:
+        return self._program.members_of_items(scope, named | _UNNAMED_METHODS)
 
     def _of_path(self, scope: Scope, path: Path) -> Iterator[tuple[str, bytes]]:
         values = self._program.follow(scope, path)
@@ -223,26 +248,21 @@ class Walk:
             yield label, self._setting(label, names[-1], values[length], only_looked_up)
 
     def _lengths_that_count(self, path: Path, values: list[Any]) -> list[int]:
-        """The end of a path counts. But what a library's module or client does depends on its own
-        settings, and what lies within it on its version, so there only a setting counts as well."""
-        end, last = len(values) - 1, values[-1]
-        for length, value in enumerate(values):
-            if is_a(value, ModuleType) and not self._program.owns(value):
-                is_code = callable(last) or is_a(last, ModuleType)
-                is_setting = not is_code or self._program.owns(self._program.innermost(last))
-                # A module that the job imports may not have been loaded yet.
-                return [length] * (path.kind != "import") + [end] * is_setting
-            is_client = foreign.is_resource(type(value)) and not self._program.owns(type(value))
-            if is_client and length < end:
-                return [length] + [end] * (type(last) in (str, int, float, bool, type(None)))
-        return [end]
+        """How many steps lead to each value on a path that counts. That is nearly always its end.
 
-    def _look(self, scope: Scope, path: Path) -> tuple[Any, tuple[Step, ...]]:
-        values = self._program.follow(scope, path)
-        if path == Path("global", "str") and values[0] is ABSENT:
-            return str, ()
-        value = ABSENT if self._is_ignored(str(path)) else values[-1]
-        return value, path.steps[len(values) - 1 :]
+        But a library's module or client acts by its own settings, so it counts itself. What lies
+        within it changes with its version or with use, and counts only if that is a setting.
+        """
+        end, last, owns = len(values) - 1, values[-1], self._program.owns
+        for length, value in enumerate(values):
+            if is_a(value, ModuleType) and not owns(value):
+                is_code = callable(last) or is_a(last, ModuleType)
+                is_setting = not is_code or owns(self._program.innermost(last))
+                found = [] if path.kind == "import" else [length]  # it may not be loaded yet
+                return [*found, end] if is_setting else found
+            if length < end and foreign.is_resource(type(value)) and not owns(type(value)):
+                return [length, end] if type(last) in _SCALARS else [length]
+        return [end]
 
     def _of_file(self, file: os.PathLike[str]) -> tuple[str, bytes]:
         label = FILE + os.path.basename(file)

@@ -15,7 +15,7 @@ import random
 import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -38,6 +38,7 @@ URL_DEPTH = 3  # of fifteen real clients, fourteen had their base URL within thr
 
 _OF_A_RESOURCE = ("close", "aclose", "dispose", "acquire", "wait", "__enter__", "__aenter__")
 _GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller, slice)
+_DISPLAY = re.compile("Logger|Progress|tqdm")
 _URL = re.compile(r"[A-Za-z][\w+.-]*://\S+")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
@@ -53,9 +54,10 @@ def is_resource(kind: type) -> bool:
 
 
 def holds_no_setting(kind: type) -> bool:
-    """Whether it is a log, a stream or a thread's storage. The environment counts by name."""
-    is_logger = any("Logger" in base.__name__ for base in kind.__mro__)
-    return is_logger or issubclass(kind, io.IOBase | threading.local | type(os.environ))
+    """Whether it is a log, a bar, a file or a thread's storage. The environment counts by name."""
+    is_display = any(_DISPLAY.search(base.__name__) for base in kind.__mro__)
+    is_file = issubclass(kind, io.IOBase) and not issubclass(kind, io.BytesIO | io.StringIO)
+    return is_display or is_file or issubclass(kind, threading.local | type(os.environ))
 
 
 def is_client(value: object) -> bool:
@@ -69,10 +71,15 @@ def named_attributes(value: object) -> dict[str, Any]:
 
 
 def public_settings(client: object) -> dict[str, Any]:
-    """A client's public texts and mappings. `_params` is public if there is a property `params`."""
+    """A client's public texts and mappings. `_params` is public if there is a property `params`,
+    and a mapping such as `_custom_headers` is if there is one such as `default_headers`."""
+    members = [pair for base in type(client).__mro__ for pair in vars(base).items()]
+    properties = {name for name, member in members if type(member) is property}
+    last_words = {name.rpartition("_")[2] for name in properties} & {"headers", "query", "params"}
     found = {}
     for name, value in named_attributes(client).items():
-        is_public = name[:1] != "_" or type(class_attribute(type(client), name[1:])) is property
+        is_public = name[:1] != "_" or name[1:] in properties
+        is_public |= is_a(value, Mapping) and name.rpartition("_")[2] in last_words
         if is_public and is_a(value, str | Mapping) and not is_credential(name):
             found[name] = value
     return found
@@ -91,11 +98,11 @@ def fields_within(holder: object, depth: int) -> Iterator[dict[Any, Any]]:
             yield from fields_within(value, depth - 1)
 
 
-def urls_among(fields: dict[Any, Any]) -> Iterator[str]:
+def urls_among(fields: dict[Any, Any], owns: Callable[[type], bool]) -> Iterator[str]:
     for name, value in fields.items():
         if type(name) is str and not is_credential(name):
-            is_url_object = type(value).__name__.lower().endswith("url")
-            text = str(value) if is_url_object else value
+            is_url_object = type(value).__name__.lower().endswith("url") and not owns(type(value))
+            text = _printed(str, value) if is_url_object else value
             if type(text) is str and _URL.fullmatch(text):
                 yield text
     host, port, database = (fields.get(name) for name in ("host", "port", "db"))
@@ -118,9 +125,19 @@ def state_in_c(value: object) -> str | None:
     has_c_base = any(base.__flags__ & WRITTEN_IN_C for base in kind.__mro__[:-1])
     if not has_c_base and has(kind, "__dict__", "__slots__") and _prints_in_python(kind):
         return None
+    return "" if _ADDRESS.search(text := _printed(repr, value)) else text
+
+
+def _printed(how: Callable[[object], str], value: object) -> str:
     with suppress(Exception):
-        return "" if _ADDRESS.search(text := repr(value)) else text
+        return how(value)
     return ""
+
+
+def without_own_ids(fields: dict[str, Any]) -> dict[str, Any]:
+    """An object may keep the `id()` of one of its attributes, as scikit-learn's vectorizers do."""
+    ids = set(map(id, fields.values()))
+    return {name: each for name, each in fields.items() if type(each) is not int or each not in ids}
 
 
 def _prints_in_python(kind: type) -> bool:
@@ -143,9 +160,14 @@ def parts_of(value: Any) -> tuple[str, object] | None:
     """The kind and the parts of a value whose attributes would tell too little, or too much."""
     kind = type(value)
     bases = {(package_of(base), base.__name__) for base in kind.__mro__}
-    if ("torch", "Tensor") in bases:  # as a list, a network's weights would not fit in memory
-        raw = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
-        return "Tensor", ([*value.shape], str(value.dtype), hashlib.sha256(raw.numpy()).digest())
+    if ("torch", "Tensor") in bases:
+        return "Tensor", _parts_of_tensor(value)
+    if ("torch", "ScriptModule") in bases:
+        return "ScriptModule", (value.code, dict(value.state_dict()))
+    if ("numpy", "NpzFile") in bases:
+        return "NpzFile", dict(value)
+    if issubclass(kind, io.BytesIO | io.StringIO | memoryview):
+        return kind.__name__, value.tobytes() if kind is memoryview else value.getvalue()
     if ("numpy", "Generator") in bases:
         return "Generator", _seed_of(value.bit_generator)
     if ("numpy", "RandomState") in bases:
@@ -160,6 +182,16 @@ def parts_of(value: Any) -> tuple[str, object] | None:
     if issubclass(kind, _GETTERS):
         return kind.__name__, value.__reduce__()[:2]
     return taken_apart(value)
+
+
+def _parts_of_tensor(tensor: Any) -> object:
+    """As an item, a tensor goes by its list of numbers. A network's would not fit in memory."""
+    torch, tensor = sys.modules["torch"], tensor.detach().cpu()
+    if tensor.layout is not torch.strided:
+        sparse = tensor.to_sparse_coo().coalesce()
+        return [*tensor.shape], sparse.indices(), sparse.values()
+    raw = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
+    return [*tensor.shape], str(tensor.dtype), hashlib.sha256(raw).digest()
 
 
 def _seed_of(bits: Any) -> object:

@@ -8,6 +8,7 @@ differs is looked at again without those. What it saw of anything else cannot be
 from __future__ import annotations
 
 import ast
+import enum
 import os
 import string
 from collections.abc import Collection, Iterator
@@ -15,16 +16,17 @@ from types import ModuleType
 from typing import Any
 
 from ..._base.credentials import Secrets
-from ..objects import ABSENT, attributes, is_a, is_model, package_of
-from . import foreign
+from ..objects import ABSENT, attributes, has, is_a, is_model, package_of
 from .fingerprint import VARIABLE, Found, Walk
 from .names import Names, Path
 from .program import Scope
 from .settings import NOTHING, Settings, joined
 
 _ADDING = {"add", "append", "appendleft", "extend", "extendleft", "insert", "setdefault", "update"}
+_OF_A_RESOURCE = ("close", "aclose", "acquire", "__enter__", "__aenter__")
 _NAMING_KEYS = ("update", "setdefault")
 _SEEN_ANEW = {"Random", "RandomState", "Generator", "Tensor", "Template", "TypeAliasType"}
+_SEEN_ANEW |= {"BytesIO", "StringIO", "memoryview", "NpzFile", "ScriptModule"}
 
 
 def changes_since(stored: dict[str, str], job: object, ignore: Collection[str]) -> list[str]:
@@ -116,7 +118,7 @@ class _PlainSettings(Settings):
         return self.of(origin)
 
     def _of_foreign(self, value: Any) -> bytes:
-        if foreign.is_resource(type(value)):
+        if has(type(value), *_OF_A_RESOURCE):
             return NOTHING
         is_marker = not attributes(value) or package_of(type(value)) == "typing"  # as `Literal` is
         return joined(type(value).__name__, self._pairs({})) if is_marker else os.urandom(8)
@@ -136,6 +138,11 @@ class _PlainWalk(Walk):
         root = self._program.follow(scope, path)[0]
         if path.kind == "import" or (is_a(root, ModuleType) and not self._program.owns(root)):
             yield "the module, which had another label", os.urandom(8)
+
+    def _members_of_items(self, scope: Scope, named: set[str]) -> Iterator[tuple[type, str, Any]]:
+        for kind, name, value in self._program.members_of_items(scope, named):
+            if not issubclass(kind, enum.Enum) and not name.startswith("__"):
+                yield kind, name, value
 
     def _of_function(self, code: bytes, own: Found, shared: Found) -> bytes:
         has_more = any(label.startswith("the ") for label, digest in own | shared if digest)

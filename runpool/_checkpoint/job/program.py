@@ -17,7 +17,7 @@ from .names import Import, Path, Step, parameters
 from .ownership import Ownership, is_runpools
 
 MOST_WRAPPERS = 100  # `__wrapped__` may lead in a circle
-_MARKS_OF_A_RECORD = ("__dataclass_fields__", "_fields")
+_MARKS_OF_A_RECORD = ("__dataclass_fields__", "_fields", "_member_map_")  # the last is an enum's
 
 
 class Bound(NamedTuple):
@@ -181,17 +181,20 @@ class Program(Ownership):
 
     # Items
 
-    def members_of_items(self, scope: Scope, names: set[str]) -> Iterator[tuple[str, str, Any]]:
+    def members_of_items(self, scope: Scope, names: set[str]) -> Iterator[tuple[type, str, Any]]:
         """What a function may get from an item's class, as by `task.prompt()`.
 
         No item has been seen yet. So each of these attributes is looked for in each class that
-        items may be of, in the modules near the function. This yields a label, name and value.
+        items may be of, in the modules near the function.
         """
-        for kind in self._item_classes(scope.function.__globals__) if names else ():
+        for kind in self._item_classes(scope.function.__globals__):
             members = {name for base in kind.__mro__ if self.owns(base) for name in vars(base)}
             for name in sorted(names & members):
-                if not name.startswith("__"):
-                    yield f"{kind.__name__}.{name}", name, self._attribute(kind, name)
+                member = getter_of(class_attribute(kind, name))
+                is_method = self.owns_function(self.innermost(member))
+                if is_method or not name.startswith("__"):
+                    found = self._attribute(kind, name)
+                    yield kind, name, member if found is ABSENT and is_method else found
 
     def _item_classes(self, names: dict[str, Any]) -> list[type]:
         if id(names) not in self._classes:

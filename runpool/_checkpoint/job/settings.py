@@ -162,7 +162,7 @@ class Settings:
     def _of_foreign(self, value: Any) -> bytes:
         if foreign.is_client(value):
             return self._of_client(value)
-        fields = foreign.named_attributes(value)
+        fields = foreign.without_own_ids(foreign.named_attributes(value))
         state = foreign.state_in_c(value)
         if state == "" and not fields and type(value) is not object:
             self.opaque.add(id(value))
@@ -180,7 +180,7 @@ class Settings:
         urls: set[str] = set()
         for fields in all_fields:
             self._secrets.note_among(fields)
-            urls.update(foreign.urls_among(fields))
+            urls.update(foreign.urls_among(fields, self._program.owns))
         return joined("urls", *sorted(set(map(self.of, urls)))) if urls else NOTHING
 
     def _content(self, value: Any, is_own: bool) -> bytes | None:

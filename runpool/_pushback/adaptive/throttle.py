@@ -58,6 +58,7 @@ ROOM = 0.5
 
 # Two outages with the same number of successes before each, to within this share, are a quota for
 # each minute or so. It is then spread over most of its period: to finish late would waste some.
+# That saves the probes that look for its end. If the server says when that is, none are sent.
 SAME_COUNT, EARLY = 0.03, 1.15
 # With fewer successes than this between them, outages are a slow quota's or a run of bad items'.
 FEWEST_SERVED = 5
@@ -236,7 +237,7 @@ class Throttle:
                 level = max(level * LEAST_KEPT, min(level, ABOVE_ACCEPTED * accepted))
         self._ceiling, self._safe_below = level, min(accepted, SAFE * level)
 
-    def outage_ended(self, now: float, lasted: float, latency: float) -> None:
+    def outage_ended(self, now: float, lasted: float, latency: float, was_announced: bool) -> None:
         served, before, period = self._served, self._served_before, now - self._back_at
         self._served, self._served_before, self._back_at = 0, served, now
         self._descent = Descent()
@@ -247,7 +248,7 @@ class Throttle:
         if not self._since_cut and self._before_cut > self._window:  # the outage caused that cut
             self._window = self._bottom = self._before_cut
             self._ceiling = max(self._ceiling, self._window)
-        if abs(served - before) < SAME_COUNT * served and 0 < period < inf:
+        if abs(served - before) < SAME_COUNT * served and 0 < period < inf and not was_announced:
             self._ceiling = min(self._ceiling, EARLY * served / period * latency)
             self._window = self._bottom = self._ceiling
             self._climb = period

@@ -131,10 +131,11 @@ class Tuner:
         self._failures += 1
         self._ended(call // self._stride, None)
 
-    def outage_ended(self, now: float, lasted: float) -> None:
-        """Its circuit has closed after one or more probes."""
+    def outage_ended(self, now: float, lasted: float, was_announced: bool = False) -> None:
+        """Its circuit has closed after one or more probes. It `was_announced` if the server named a
+        wait, and served the first probe after that."""
         if self._throttle:
-            self._throttle.outage_ended(now, lasted, self.mean_latency)
+            self._throttle.outage_ended(now, lasted, self.mean_latency, was_announced)
             self._publish()
 
     def _ended(self, call: int, took: float | None) -> None:

@@ -11,5 +11,6 @@ server has shown that it works, by serving a call that was sent after the failed
 - `states`: what a circuit can be, and what takes it from one state to another.
 - `circuit`: what it does in each. It holds jobs, sends probes and gives up.
 - `waiting`: the jobs that it holds, which is the next probe, and how fast they come back.
+- `stake`: how many shares the waiting jobs have.
 - `timing`: when to probe and how long to wait, as plain arithmetic.
 """

@@ -15,16 +15,16 @@ from weakref import WeakKeyDictionary
 
 from ..._admission.controls import Controls
 from ..._admission.moves import Moves
-from ..._admission.records import IN_LINE, Counted, KeyState, Scope, Submitter, Ticket
+from ..._admission.records import IN_LINE, KeyState, Scope, Submitter, Ticket
 from ..._base.errors import Rejected
 from ..._base.line import Entry, is_in_line
 from ..._base.raising import in_one_line
 from ..._values.pushback import Breaker
 from ..adaptive.tuning import Tuning
-from ..failures import failures_of, is_suspect, own_error
+from ..failures import failures_of, is_worth_waiting_for, own_error
 from ..holds import LONG, Holds
-from . import timing
-from .states import BANNED, CLOSED, DRAINING, OPEN, Change, after
+from . import stake, timing
+from .states import BANNED, CLOSED, DRAINING, GIVEN_UP, OPEN, Change, after
 from .timing import BAN_GAP, FIRST_GAP, HUNG, MOMENT, QUOTA_WAIT, READ_AHEAD, began
 from .waiting import RetryBudget, Waiting, source_of
 
@@ -71,6 +71,7 @@ class Wait:
     began: float = math.inf
     probe: Ticket | None = None  # from when it is chosen until its call ends
     probes: int = 0
+    has_restarted: bool = False  # for a key: see `_start_afresh`
     ran_out_at: float = math.inf
     lost: WeakKeyDictionary[Submitter, int] | None = None  # how many jobs of each map it has cost
 
@@ -78,10 +79,11 @@ class Wait:
 class Circuit:
     tuning: Tuning | None = None
     parent: Circuit | None = None  # for a key: the circuit of its limiter or map
-    is_unknown = False  # for a key: whether it has never answered, while others have
+    has_answered = False  # for a key: ever
     _timer: Entry | None = None
     _error: Exception | None = None  # the latest
-    _latest_failed = 0  # a call's number
+    _words: str | None = None  # the same for a log, once that has been needed
+    _first_failed = _latest_failed = 0  # calls' numbers
     _failed_at = _served_at = -math.inf
 
     def __init__(self, scope: Scope, tools: Tools) -> None:
@@ -90,6 +92,8 @@ class Circuit:
         self.state, self._spell, self._wait = CLOSED, Spell(), Wait()
         self.waiting = Waiting()
         self._budget = RetryBudget(scope.succeeded, tools.breaker.failures)
+        # For a parent: the keys that have sent a probe with nothing served since they last failed
+        self._silent_keys: WeakKeyDictionary[Circuit, None] | None = None
 
     def _change(self, change: Change) -> None:
         self.state = after(change, self.state)
@@ -100,7 +104,14 @@ class Circuit:
 
     @property
     def has_given_up(self) -> bool:
-        return self.is_open and self._wait.ran_out_at < math.inf
+        return self.state in (GIVEN_UP, BANNED)
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it is a key that has never answered, and has failed while others were served."""
+        if self.parent is None or self.has_answered or self._spell.was_refused:
+            return False
+        return 0 < self._first_failed < self.parent.scope.served
 
     @property
     def probe(self) -> Ticket | None:
@@ -127,7 +138,8 @@ class Circuit:
     def failed(self, ticket: Ticket, wait: float | None, now: float) -> None:
         """A call has met the server's trouble. `wait` is what it named, if it refused."""
         self._change(Change.CALL_FAILS)
-        self._error, self._failed_at = failures_of(ticket).error, now
+        self._error, self._words, self._failed_at = failures_of(ticket).error, None, now
+        self._first_failed = self._first_failed or ticket.call_number
         self._latest_failed = max(self._latest_failed, ticket.call_number)
         spell = self._spell
         spell.began, spell.was_refused = min(spell.began, now), wait is not None
@@ -148,7 +160,11 @@ class Circuit:
                 self._open(now)
 
     def served(self, call_number: int, now: float) -> None:
-        self.is_unknown = False
+        self.has_answered = True
+        if self._silent_keys is not None:
+            keys, self._silent_keys = list(self._silent_keys), None
+            for key in keys:
+                key._start_afresh(now)
         if self.state is not CLOSED and self._shows_recovery(call_number, now):
             self._close(now)
         if self.waiting and self.tuning is not None:
@@ -158,7 +174,8 @@ class Circuit:
         self._served_at = now
         if self.waiting:
             while (entry := self.waiting.unanswered.first()) and entry[0] < self.scope.served:
-                self._answer(entry[2], now)
+                failures_of(entry[2]).overtaken()
+                self._count_failure(entry[2], now)
             self._bring_back(now, freely=False)
 
     def _shows_recovery(self, call_number: int, now: float) -> bool:
@@ -188,7 +205,7 @@ class Circuit:
         spell = self._spell
         spell.named_until, spell.banned_until = -math.inf, now + seconds
         spell.row_from = max(each.call_number for each in self.scope.running())
-        why = f"its jobs fail unsent after {in_one_line(self._error)}"
+        why = f"its jobs fail unsent after {self._error_in_words()}"
         self._tools.holds.explain(self.scope, "ban", why, now + seconds, now)
         self.remember(now + seconds)
         self._open(now)
@@ -197,7 +214,8 @@ class Circuit:
 
     def _close(self, now: float) -> None:
         if self.tuning is not None and self.is_open and self._wait.probes:
-            self.tuning.tuner.outage_ended(now, now - self._spell.opened_at)
+            was_announced = self._spell.was_refused and self._wait.probes == 1
+            self.tuning.tuner.outage_ended(now, now - self._spell.opened_at, was_announced)
         self._change(Change.RECOVERY)
         self._spell, self._wait = Spell(), Wait()
         self._tools.holds.end(self.scope, ("outage", "ban"), now)
@@ -242,20 +260,20 @@ class Circuit:
             self._change(Change.NEWS_IS_OLD)
             self._wait = Wait()
         if self.has_given_up:
-            return self._arriving_too_late(ticket, is_idle, now)
+            return self._arriving_too_late(ticket, now)
         if self.state is DRAINING:
             self._review_by(self._spell.opened_at + FIRST_GAP)
         return Arrival.LINE if self.state in (DRAINING, CLOSED) else Arrival.HOLD
 
     def _is_old_news(self, now: float) -> bool:
         """Whether nobody has asked for so long that the server may well be back."""
-        may_wait_again = self._breaker.give_up > 0 and not self.is_unknown
+        may_wait_again = self._breaker.give_up > 0 and not self.is_suspect
         return may_wait_again and now > max(self._failed_at + HUNG, self._spell.banned_until)
 
-    def _arriving_too_late(self, ticket: Ticket, is_idle: bool, now: float) -> Exception | Arrival:
+    def _arriving_too_late(self, ticket: Ticket, now: float) -> Exception | Arrival:
         if self._is_owed_a_probe(ticket, now):
             return Arrival.HOLD
-        if is_idle and self._probe_due(now) <= now:
+        if not self.waiting and self._probe_due(now) <= now:
             return Arrival.PROBE
         return self._last_error(ticket)
 
@@ -287,11 +305,8 @@ class Circuit:
         self.waiting.put(ticket, is_answered=ticket.call_number < self.scope.served)
         self._review_by(now + MOMENT)
 
-    def _answer(self, ticket: Ticket, now: float) -> None:
-        """The server works, so this job's failure counts."""
-        failures = failures_of(ticket)
-        failures.overtaken()
-        if failures.count():
+    def _count_failure(self, ticket: Ticket, now: float) -> None:
+        if failures_of(ticket).count():
             self._moves.remove(ticket, own_error(ticket), now)
         else:
             self.waiting.put(ticket, is_answered=True)
@@ -363,11 +378,11 @@ class Circuit:
         self._bring_back(now, freely=not (is_full or self.scope.has_line()))
         if self._will_bring_news(newest, now) or self.scope.has_line():
             return False
-        if not all(map(is_suspect, self.waiting)) or self._is_patient(now):
+        if any(map(is_worth_waiting_for, self.waiting)) or self._is_patient(now):
             return True
         # Only suspects are left, so they have just their `Retry`.
         for ticket in list(self.waiting.unanswered):
-            self._answer(ticket, now)
+            self._count_failure(ticket, now)
         self._bring_back(now, freely=True)
         return False
 
@@ -412,6 +427,9 @@ class Circuit:
         self._change(Change.CALL_FAILS)
         self._wait.probe, self._wait.probes = ticket, self._wait.probes + 1
         self._spell.probed_at, self._spell.began = now, min(self._spell.began, now)
+        if (parent := self.parent) is not None and parent._served_at < self._failed_at:
+            parent._silent_keys = parent._silent_keys or WeakKeyDictionary()
+            parent._silent_keys[self] = None
 
     def pass_probe_to(self, ticket: Ticket) -> None:
         self._wait.probe = ticket
@@ -432,8 +450,7 @@ class Circuit:
         if self.has_given_up:  # those that it holds are owed one soon
             return max(latest + (FIRST_GAP if self.waiting else max(gap, FIRST_GAP)), earliest)
         last_round = min(len(self.waiting), self._breaker.failures)
-        ends = wait.began + self._length_of_wait()
-        return max(timing.next_probe_at(latest, gap, ends, last_round), earliest)
+        return max(timing.next_probe_at(latest, gap, self._wait_ends(), last_round), earliest)
 
     def _explain_wait(self, now: float) -> None:
         spell = self._spell
@@ -441,24 +458,46 @@ class Circuit:
             self._review_by(spell.began + LONG)
         elif not self.has_given_up:
             jobs = len(self.waiting) + bool(self.probe)
-            why = f"{jobs} job(s) are held after {in_one_line(self._error)}"
-            until = min(self._wait.began, max(now, spell.named_until)) + self._length_of_wait()
+            why = f"{jobs} job(s) are held after {self._error_in_words()}"
+            until = self._wait_ends(if_it_begins=max(now, spell.named_until))
             self._tools.holds.explain(self.scope, "outage", why, max(until, now + LONG), now)
 
     # How long to wait
 
-    def _length_of_wait(self) -> float:
-        """How long what is at stake is worth waiting for."""
-        wider, shares = self.parent or self, max(len(self.waiting) + bool(self.probe), 1.0)
-        shares += self.waiting.behind() if self.is_open else 0  # those would be rejected too
-        if self.is_unknown:
-            shares = 1
-        elif wider.is_open or (self.parent and wider.state is not CLOSED):
-            assert isinstance(wider.scope, Counted)
-            shares = max(shares, wider.scope.pending + wider.scope.active)
+    def _wait_ends(self, if_it_begins: float = math.inf) -> float:
+        """While nothing at all is served, a key waits for as long as its limiter would, since the
+        fault may not be its own. A key that is a suspect has failed when that was not so."""
+        began, parent = min(self._wait.began, if_it_begins), self.parent
+        ends = began + self._length_of_wait(self)
+        if parent is None or self not in (parent._silent_keys or ()) or self.is_suspect:
+            return ends
+        return max(ends, max(began, parent._served_at) + self._length_of_wait(parent))
+
+    def _length_of_wait(self, whose: Circuit) -> float:
+        """By the shares of that circuit's jobs."""
+        submitters, now = self._moves.submitters, self._moves.clock.now()
+        tickets = stake.waiting_in(whose.scope, submitters, whose._is_trying, now)
+        shares: float = stake.shares_of(tickets, _is_suspect_key, self._breaker.failures)
+        if self.is_open and self.waiting and not self.is_suspect:  # those would be rejected too
+            shares += stake.kept_back_by(next(iter(self.waiting)))
         for_quota = QUOTA_WAIT if self._spell.was_refused else 0
         at_least = max(for_quota, self.tuning.patience if self.tuning else 0)
         return timing.length_of_wait(shares, self._breaker, at_least)
+
+    def _is_trying(self, running: Ticket) -> bool:
+        """Whether a running job is a probe or a retry. If it has a request, that stands for it."""
+        of_key = running.key_state and running.key_state.listener_state
+        if running is self.probe or (isinstance(of_key, Circuit) and running is of_key.probe):
+            return True
+        return running.failures is not None and running not in self._moves.loans
+
+    def _start_afresh(self, now: float) -> None:
+        """For a key: something is served again, so only now does its own wait mean anything. That
+        is done once, or a limiter that serves a call now and then would wait for ever."""
+        wait = self._wait
+        if self.state is not CLOSED and not wait.has_restarted and wait.ran_out_at == math.inf:
+            wait.began, wait.probes, wait.has_restarted = math.inf, 0, True
+            self._review_by(now)
 
     def _gives_up_at(self, now: float) -> float:
         wait, give_up = self._wait, self._breaker.give_up
@@ -466,28 +505,31 @@ class Circuit:
             if not wait.probes:
                 return math.inf
             return self._spell.probed_at + (HUNG if wait.probe else 0)
-        if not give_up or wait.ran_out_at < math.inf:
+        if not give_up or wait.ran_out_at < math.inf:  # a key that is a suspect has one wait in all
             return now
-        length = self._length_of_wait()
-        ends = wait.began + length
-        return ends if self._has_asked_enough(ends, length, now) else ends + give_up
+        ends = self._wait_ends()
+        return ends if self._has_asked_enough(ends, now) else ends + give_up
 
-    def _has_asked_enough(self, ends: float, length: float, now: float) -> bool:
-        """Calls may be slow, or held back. A wait goes on until a probe from its second half has
-        failed, and none is due or on its way. An `Adaptive` learns from any call in flight."""
+    def _has_asked_enough(self, ends: float, now: float) -> bool:
+        """Nobody is given up unasked. So a wait goes on past its end until all of these hold."""
+        spell, served_at = self._spell, (self.parent or self)._served_at
+        # No probe is on its way. An `Adaptive` learns from any call in flight.
         is_asking = self.probe is not None or (self.tuning is not None and self.scope.load > 0)
-        has_late_answer = self._spell.newest_failed_at >= ends - length / 2
-        return has_late_answer and self._probe_due(now) > ends and not is_asking
+        # One from the second half of the wait has failed, however slow they are.
+        has_late_answer = spell.newest_failed_at >= (self._wait.began + ends) / 2
+        # If something has been served since the latest, then that was sent once the wait was over.
+        is_up_to_date = served_at <= spell.probed_at or spell.probed_at >= ends
+        return not is_asking and has_late_answer and is_up_to_date and self._probe_due(now) > ends
 
     # Giving up
 
     def _give_up(self, now: float) -> None:
         wait = self._wait
         self._tools.holds.end(self.scope, ("outage",), now)
-        wait.probe, wait.probes, wait.began = None, 0, math.inf
+        wait.probe, wait.probes, wait.began, wait.has_restarted = None, 0, math.inf, False
         if self.tuning is not None:
             self.tuning.ignore_silence(now)
-        if self.is_open or self.is_unknown:  # else the next jobs to fail have their own shares
+        if self.is_open or self.is_suspect:  # else the next jobs to fail have their own shares
             wait.ran_out_at = min(wait.ran_out_at, now)
         self._change(Change.WAIT_RUNS_OUT)
         if self.is_open:
@@ -509,18 +551,28 @@ class Circuit:
     def _give_up_on(self, ticket: Ticket, now: float) -> None:
         """Unless the breaker is open, no job gets fewer calls than its `Retry` allows."""
         if self.is_open or ticket.attempt > failures_of(ticket).attempts:
+            if ticket.failures is not None:  # if it is a request, its job must not wait again
+                failures_of(ticket).give_up()
             self._moves.remove(ticket, self._last_error(ticket), now)
         else:
             failures_of(ticket).wait_ran_out(calls=ticket.attempt - 1)
             self.waiting.put(ticket, is_answered=True)
 
+    def _error_in_words(self) -> str:
+        self._words = self._words or in_one_line(self._error)
+        return self._words
+
     def _last_error(self, ticket: Ticket) -> Exception:
         if ticket.attempt > 1:
             return own_error(ticket)
-        text = f"the breaker has given up waiting for the server, after {in_one_line(self._error)}"
+        text = f"the breaker has given up waiting for the server, after {self._error_in_words()}"
         rejected = Rejected("unavailable", text)
         rejected.__cause__ = self._error
         return rejected
+
+
+def _is_suspect_key(key: KeyState) -> bool:
+    return isinstance(key.listener_state, Circuit) and key.listener_state.is_suspect
 
 
 def _is_blocked(ticket: Ticket) -> bool:

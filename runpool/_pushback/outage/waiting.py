@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import islice
 from math import inf
 from random import Random
 
@@ -39,15 +38,6 @@ class Waiting(dict[Ticket, tuple[Line[Ticket], Entry] | None]):
         if len(self) == self.answered.size + self.unanswered.size:
             return []
         return [ticket for ticket, place in self.items() if place is None]
-
-    def behind(self) -> float:
-        """How many jobs the map of the first of them has kept back: inf if it has input left."""
-        for each in islice(self, 1):
-            if source_of(each).has_input:
-                return inf
-            if each.outer is not None:
-                return len(each.outer.submitter.held)
-        return 0
 
     def choose_probe(self, random: Random, due_by: float, is_blocked: Blocked) -> Ticket:
         """Bad items come in runs, and a map may be all bad. So each map is as likely as any other,

@@ -26,6 +26,7 @@ from ..._base import checks, waits
 from ..._base.errors import JobCancelled
 from ..._base.loops import Task, Waker, protected
 from ..._base.raising import reraise, stray
+from ..._pushback import is_suspect
 from ..._values.options import JobOptions
 from ..._values.retry import On, is_to_split
 from ..attempt import is_counted_as_trouble
@@ -149,6 +150,7 @@ class Batch:
             options.cost = self._charge_for(self._cost)
             self._host.waker.wake()
             self._job = self._batcher.callers.submit(options, True, self._call)
+            self._job.items = self.callers
             if self.loop.waits and not self._can_finish(waits.Search(self.loop)):
                 waits.review(self.loop, [each.own_task for each in self.callers])
 
@@ -189,9 +191,10 @@ class Batch:
     async def _attempt_in_child(self, host: Caller, job: Call) -> None:
         cancellation = None
         self._is_attempting, job.waker = True, host.waker
-        # If any caller is in a map or queue, the call waits out an outage as that job would.
+        # If any caller is in a map or queue, the call waits out an outage as that job would. It
+        # is a suspect only if all of them are.
         outers = (each.inside[0].in_map_or_queue for each in self.callers if each.inside)
-        job.outer = next(filter(None, outers), None)
+        job.outer = min(filter(None, outers), key=is_suspect, default=None)
         if host.own_task in self.loop.held:
             self.loop.waits[host.own_task] = self._can_finish, self._stop
         try:
@@ -294,6 +297,7 @@ class Batch:
         finally:
             if job is not None:
                 job.fn = job.value = job.error = job.context = job.guard = None
+                job.items = ()
             self._sent = []
             self._batcher.batch_ended()
 

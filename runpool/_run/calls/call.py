@@ -22,7 +22,8 @@ class Call(JobRecord):
     """A job whose caller waits for the grant itself."""
 
     __slots__ = (
-        "exchange", "holder", "lends_place", "loan", "may_wait", "outer", "shed_by", "waker",
+        "exchange", "holder", "items", "lends_place", "loan", "may_wait", "outer", "shed_by",
+        "waker",
     )  # fmt: skip
 
     holder: object  # while an attempt runs: the task that began it, or what it began it for

@@ -20,6 +20,7 @@ from ..._admission.records import (
     RUNNING,
     SUCCEEDED,
     Submitter,
+    Ticket,
 )
 from ..._admission.scheduler import Scheduler
 from ..._base import checks, waits
@@ -114,7 +115,7 @@ class Callers:
         )
         job.shed_by = self if may_wait else None
         job.holder = job.outer = job.loan = None
-        job.lends_place, job.exchange = False, exchange
+        job.lends_place, job.exchange, job.items = False, exchange, Ticket.items
         scheduler.claim()
         try:
             job.waker = scheduler.loop.waker()

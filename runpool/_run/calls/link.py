@@ -17,7 +17,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from ..._admission.limits import Correction
-from ..._admission.records import ENDED, GRANTED, PENDING, Loan
+from ..._admission.records import ENDED, FAILED, GRANTED, PENDING, Loan
 from ..._base.errors import Rejected
 from ..._base.raising import is_rejection
 from ..._base.replies.reading import Reading
@@ -37,7 +37,7 @@ class Link(Loan):
         self._failures: Failures | None = None
         self._failed_key: Hashable = None
         self._history: Failures | None = None  # the same, for the request that may repeat it
-        self._live: list[Any] = []
+        self._live: dict[Any, Failures | None] = {}  # the requests: see `request_failed`
         self._latest: Any = None  # that has begun
         self._correct: Correction | None = None  # for its cost, once it has ended
         self._timeout_paused: ExitStack | None = None
@@ -50,8 +50,12 @@ class Link(Loan):
     def add(self, request: Any) -> None:
         if self._history is not None:
             self._history.carry_over_to(request)
-        self._live.append(request)
+        self._live[request] = None
         self._failures = self._history = None
+
+    def request_failed(self, request: Any, trouble: Failures | None) -> None:
+        """An attempt has. `trouble` is the request's failures, if this one was the server's."""
+        self._live[request] = trouble
 
     def left_line(self, request: Any) -> None:
         if request.state == GRANTED:
@@ -61,9 +65,14 @@ class Link(Loan):
             self._failures = Failures.of_one_turned_away()
         self.review()
 
-    def has_failed(self, failures: Failures, key: Hashable) -> None:
-        self._failures = self._history = failures
-        self._failed_key = key
+    def review(self) -> None:
+        """A request has changed state. Any thread may call."""
+        for request in [each for each in list(self._live) if each.state in ENDED]:
+            trouble = self._live.pop(request, None)
+            if trouble is not None and request.state == FAILED:
+                self._failures = self._history = trouble
+                self._failed_key = request.key
+        self._review_timeout()
 
     # What the job asks of it
 
@@ -103,16 +112,15 @@ class Link(Loan):
 
     # The timeout
 
-    def review(self) -> None:
-        """Stop the job's timeout while all of its requests are in line. Any thread may call."""
-        self._live = [each for each in self._live if each.state not in ENDED]
+    def _review_timeout(self) -> None:
+        """Stop it while all of the job's requests are in line."""
         guard, loop = self.job.guard, self.job.scheduler.loop
         if self._timeout_paused is not None or (guard is not None and guard.timeout is not None):
             with suppress(RuntimeError):  # a request has outlived its job's loop
                 self._set_timeout() if loop.is_current() else loop.post(self._set_timeout)
 
     def _set_timeout(self) -> None:
-        job, live = self.job, self._live
+        job, live = self.job, list(self._live)
         all_wait = bool(live) and all(each.state in PENDING for each in live)
         if not all_wait and self._timeout_paused is not None:
             self._timeout_paused.close()

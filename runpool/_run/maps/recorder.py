@@ -21,8 +21,6 @@ import anyio.to_thread
 from ..._admission.records import FAILED, REJECTED, SUCCEEDED
 from ..._base.errors import JobCancelled, Rejected, is_outcome
 from ..._base.loops import protected
-from ..._base.replies.clients import read_error
-from ..._base.replies.services import Meaning
 from ..._checkpoint.store import Store
 from ..job import JobRecord
 from ..tasks.pool import Pool
@@ -51,11 +49,8 @@ class Recorder:
         return value
 
     def is_suspect(self, index: int) -> bool:
-        """Whether an item that is to be run has looked like an outage before.
-
-        Any other failure, such as that of a wrong key, must not cost it its wait in a real one.
-        """
-        return self._store.was_trouble(index)
+        """Whether an item that is to be run has failed before, while others were served."""
+        return self._store.was_suspect(index)
 
     def job_ended(self, job: Any) -> bool:
         """Return whether its outcome is held back, to be delivered once it is committed."""
@@ -67,8 +62,7 @@ class Recorder:
             elif job.state == FAILED and is_outcome(error) and not isinstance(error, _NO_FAILURE):
                 # One that fails as it waits has not had the attempt that it waited for.
                 attempts = max(job.attempt - (job.started is None), 1)
-                was_trouble = job.met_trouble or read_error(error).meaning is Meaning.TROUBLE
-                store.add_failure(job.index, error, attempts, was_trouble)
+                store.add_failure(job.index, error, attempts, job.was_suspect)
             elif job.state in (FAILED, REJECTED):
                 store.pass_over(job.index)
         except BaseException as fault:
