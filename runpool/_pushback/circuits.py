@@ -15,11 +15,12 @@ from .._admission.scheduler import Scheduler
 from .._values.pushback import GIVE_UP
 from .adaptive.tuning import Tuning
 from .failures import Failures, failures_of, is_worth_waiting_for
-from .outage.circuit import Circuit, Tools
+from .outage.circuit import Circuit
+from .outage.standing import Tools
 from .outage.timing import began
 from .pacing import PacedCircuit
 
-KEYS_REMEMBERED = 10_000  # of those that have answered
+KEYS_REMEMBERED = 10_000  # of those that have been served
 
 
 class Trouble(NamedTuple):
@@ -45,7 +46,7 @@ class Circuits:
     def __init__(self, scheduler: Scheduler, tools: Tools) -> None:
         self._total, self._loans, self._tools = scheduler.total, scheduler.loans, tools
         self.next_call_number = count(1).__next__  # calls are numbered in the order of sending
-        self._answered_keys: dict[int, None] = {}  # hashes, so that no key is kept alive
+        self._served_keys: dict[int, None] = {}  # hashes, so that no key is kept alive
 
     def of_scope(self, scope: Scope) -> PacedCircuit:
         if not isinstance(scope.listener_state, PacedCircuit):
@@ -76,11 +77,11 @@ class Circuits:
             if scope is not None and is_news and (loan is None or loan.counts(ticket, scope)):
                 scope.served = ticket.call_number
         if ticket.key is not None:
-            if len(keys := self._answered_keys) >= KEYS_REMEMBERED:
-                self._answered_keys = keys = dict.fromkeys(list(keys)[len(keys) // 2 :])
+            if len(keys := self._served_keys) >= KEYS_REMEMBERED:
+                self._served_keys = keys = dict.fromkeys(list(keys)[len(keys) // 2 :])
             keys[hash(ticket.key)] = None
 
-    def answered(self, ticket: Ticket, now: float) -> None:
+    def bad_item_replied(self, ticket: Ticket, now: float) -> None:
         """An attempt has failed by the item's own fault, which shows that the server works."""
         self.note_served(ticket)
         for circuit in reversed(self.of(ticket)):
@@ -97,11 +98,7 @@ class Circuits:
         now: float,
     ) -> Situation:
         """`request` has the failures of the job's own request, if that is what has failed."""
-        # If that request was on this limiter too, it is the same call, and has been heard of.
-        is_echo = request is not None and ticket in self._loans
-        if request is not None and is_echo:
-            ticket.call_number = request.call_number
-        ticket.call_number = ticket.call_number or self.next_call_number()
+        is_echo = self._number_failed_call(ticket, request)
         own, failures = self._own_with_parent(ticket), failures_of(ticket)
         circuits = self.of(ticket)
         was_open = any(each.is_open for each in circuits)
@@ -125,11 +122,20 @@ class Circuits:
         has_given_up = any(each.has_given_up for each in circuits)
         return Situation(own.scope, was_open, is_open, has_given_up, is_first_pause)
 
+    def _number_failed_call(self, ticket: Ticket, request: Failures | None) -> bool:
+        """Return whether the failure only echoes that of a request on this same limiter."""
+        if request is not None and ticket in self._loans:
+            ticket.call_number = request.call_number  # it is the same call, and has been heard of
+            return True
+        # It has none if it started before there was any pushback.
+        ticket.call_number = ticket.call_number or self.next_call_number()
+        return False
+
     def _own_with_parent(self, ticket: Ticket) -> Circuit:
         wider, own = self._wider(ticket), self.own(ticket)
         if (key := ticket.key_state) is not None:
             own.parent = wider
-            own.has_answered = key.succeeded > 0 or hash(key.key) in self._answered_keys
+            own.was_ever_served = key.succeeded > 0 or hash(key.key) in self._served_keys
         return own
 
     def _is_first_pause(self, ticket: Ticket, trouble: Trouble, own: Circuit, now: float) -> bool:
@@ -151,6 +157,7 @@ class Circuits:
         # A key counts once for its limiter, and not at all if others have been served meanwhile.
         if wider.probe is ticket or (is_news and own.row_from > wider.scope.served):
             wider.failed(ticket, None, now)
+            # One key alone must never open it. The tuple keeps a key from passing for a call.
             wider.add_to_row((hash(ticket.key),), number, now, at_least=2)
 
     def _ban_if_open(

@@ -26,10 +26,10 @@ class PacedCircuit(Circuit):
         return max(pace, self.quotas.next_start) if self.quotas else pace
 
     def follow_tuner(self, tuning: Tuning, now: float) -> None:
-        tuner, scope, holds = tuning.tuner, self.scope, self._tools.holds
+        tuner, scope, holds = tuning.tuner, self.scope, self.tools.holds
         if tuner.limit != tuning.limit:
             tuning.limit = limit = tuner.limit
-            self._tools.controls.move_cap(scope, limit, now)
+            self.tools.controls.move_cap(scope, limit, now)
             if self._moves.reporter.listening:
                 holds.tell(scope, Event("limit_changed", key=scope.key, limit=limit))
         tuning.is_paced = (next_start := tuner.next_start) > now
@@ -40,7 +40,7 @@ class PacedCircuit(Circuit):
                 holds.explain(scope, "pace", "it refuses any quicker pace", next_start, now)
 
     def follow_quotas(self, quotas: Quotas, now: float) -> None:
-        holds, until = self._tools.holds, quotas.next_start
+        holds, until = self.tools.holds, quotas.next_start
         self.update_gate(now)
         self.remember(quotas.expires)
         if until >= now + LONG:

@@ -15,7 +15,8 @@ from .adaptive.tuning import Tuning
 from .circuits import Circuits
 from .failures import failures_of, is_suspect
 from .holds import LONG, Holds
-from .outage.circuit import Arrival, Tools
+from .outage.circuit import Arrival
+from .outage.standing import Tools
 from .outage.states import CLOSED
 from .pacing import PacedCircuit
 
@@ -106,6 +107,7 @@ class Pushback:
             if circuit.is_open:
                 opened.append(circuit)
         for circuit in opened:
+            circuit.keep_time()
             if circuit.probe is not None and self._is_part_of(ticket, circuit.probe):
                 circuit.pass_probe_to(ticket)  # that job cannot reach the server until this one has
         if not opened or opened[-1].probe is ticket:  # the limiter's probe passes its key's breaker

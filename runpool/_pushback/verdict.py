@@ -137,7 +137,7 @@ class _Case:
         tunings = pushback.judge(ticket, self._error, reading, wait is not None or self._is_sure())
         if tunings is None and wait is None and not has_request:
             if reading.meaning is Meaning.BAD_ITEM and reading.reply is not None:
-                pushback.circuits.answered(ticket, self._now)
+                pushback.circuits.bad_item_replied(ticket, self._now)
             return None
         if wait is not None and wait > LONGEST_PAUSE:
             return Trouble([], None, pauses, ban=wait)
@@ -173,11 +173,12 @@ class _Case:
         may_repeat = failures.attempts > 1 or bool(self._asked)
         delay = self._backoff(trouble.wait) if may_repeat else None
         may_retry = delay is not None or failures.is_carried_over
-        found = pushback.circuits.failed(self._ticket, trouble, self._request, may_retry, self._now)
-        if found.has_given_up:
+        circuits = pushback.circuits
+        situation = circuits.failed(self._ticket, trouble, self._request, may_retry, self._now)
+        if situation.has_given_up:
             failures.give_up()
         elif delay is not None and not (trouble.ban and trouble.pauses):
-            verdict.next_state = self._next_state(failures, trouble, found, delay)
+            verdict.next_state = self._next_state(failures, trouble, situation, delay)
         verdict.is_trouble = True
         verdict.delay = failures.returns_at - self._now
         if failures.is_alone:
@@ -185,14 +186,15 @@ class _Case:
         pushback.paused(self._ticket, (verdict.pause if trouble.pauses else trouble.wait) or 0)
 
     def _next_state(
-        self, failures: Failures, trouble: Trouble, found: Situation, delay: float
+        self, failures: Failures, trouble: Trouble, situation: Situation, delay: float
     ) -> str:
         """For a job that may run again, unless this failure counts at once and is its last."""
-        now, scope = self._now, found.scope
+        now, scope = self._now, situation.scope
         # A caller that is in no map or queue has only its `Retry`, until the breaker opens.
-        is_direct = source_of(self._ticket).is_direct and not found.is_open
-        # While the breaker is open, the gap between probes takes the place of a back-off.
-        until = now + (delay if trouble.wait or not found.was_open else 0)
+        is_direct = source_of(self._ticket).is_direct and not situation.is_open
+        # While the breaker is open, the gap between probes takes the place of a back-off, but
+        # not of a wait that the server has named. A wait of 0 names none.
+        until = now + (delay if trouble.wait or not situation.was_open else 0)
         if trouble.wait is None:
             failures.wait_after_error(until, trouble.tunings[0] if trouble.tunings else None)
             if is_overtaken := failures.call_number < scope.served:
@@ -203,7 +205,7 @@ class _Case:
             counts_now = failures.does_refusal_count(trouble.wait, scope, is_direct, now)
         if counts_now and failures.count():
             return FAILED
-        only_pauses = found.is_first_pause and not found.is_open
+        only_pauses = situation.is_first_pause and not situation.is_open
         return BACKING_OFF if is_direct or only_pauses else HELD
 
     def _keep_deadline(self, deadline: float) -> None:

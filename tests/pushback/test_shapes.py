@@ -49,6 +49,13 @@ async def test_a_key_that_is_back_later_than_the_others_has_its_wait_afresh(cloc
     assert not failed(await map_settled(server, range(12), **options))
 
 
+async def test_a_key_is_not_given_up_on_while_its_probe_waits_behind_other_keys(clock):
+    back = {0: 46, 1: 50, 2: 40}
+    server = Server(lambda item: 1 < now() < back[item // 2000] and DOWN(), seconds=3)
+    options = {"limiter": breaker(), "retry": RETRY, "key": lambda item: item // 2000}
+    assert not failed(await map_settled(server, range(6000), **options))
+
+
 async def test_a_dead_key_is_given_up_on_though_the_others_are_served_only_now_and_then(clock):
     async def now_and_then():
         while True:
@@ -130,6 +137,19 @@ async def test_a_few_prompts_that_are_always_refused(clock, shared, retry):
         outcomes = await map_settled(ask, range(300), **options)
     assert failed(outcomes) == dict.fromkeys([50, 150, 250], httpx.HTTPStatusError)
     assert now() < 28 + 150
+
+
+async def test_requests_of_jobs_with_no_retry_count_once_and_are_probed(clock):
+    async def ask(item):
+        check_response(await client.post(f"http://127.0.0.1/{item}"))
+
+    async def respond(_):
+        await anyio.sleep(0.01)
+        return httpx.Response(502 if now() < 3 else 200)
+
+    limit, server = breaker(2), httpx.MockTransport(respond)
+    async with httpx.AsyncClient(transport=AsyncTransport(limit, server)) as client:
+        assert len(failed(await map_settled(ask, range(100), limiter=limit))) < 15 and now() < 6
 
 
 async def test_failing_fast_goes_on_probing_past_a_probe_that_hangs(clock):

@@ -65,9 +65,12 @@ class Story:
         if len(left) > len(view.calls_of.keys() & left):  # "while input is left"
             wait = GIVE_UP if shape["items"] > 1 else wait
         if shape["limit"] != "breaker":
-            # It "waits for twice the longest silence", and may space suspects' calls by a minute.
+            # It "waits for twice the longest silence", and "may space calls by a minute".
             sent = [call for call in self.calls if begins <= call.began <= ends]
-            wait = GIVE_UP + 60 * (1 + sum(call.items[0] in view.suspects for call in sent))
+            wait = GIVE_UP + 60 * (1 + len(sent) * bool(self.bad))
+        if shape["keys"] != "none":  # "a minute more", or with probes that wait for slots, more
+            is_slow = shape["failing"] * shape["key_count"] / shape["most"] > LONGEST_GAP
+            wait += GIVE_UP if is_slow else 60
         # The wait begins with the first probe, and goes on until the last has ended.
         return wait + 2 * LONGEST_GAP + 4 * max(shape["failing"], 1.5 * shape["reply"])
 

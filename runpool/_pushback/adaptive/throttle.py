@@ -90,7 +90,7 @@ class Throttle:
         self._proven = proven  # the largest such number
         self._inflated_call = 0  # calls up to this one may have counted a refused one as in flight
         self._could_be_cap = True  # no refusal since the latest cut has broken that rule
-        self._capped = False  # nor did any in the climb before it
+        self._capped = False  # it is taken for a cap: none broke it between the last two cuts
         self._doubts = 0  # named times that look random, less proofs of overshoot since
         self._served, self._served_before = successes, 0  # since the last outage, and before it
 
@@ -172,45 +172,66 @@ class Throttle:
         """`usual` is what `allowed` would be without a check: an outage goes back to that."""
         self._inflated_call = latest_call
         self._descent.add(served=False)
-        if call <= self.cut_call:  # already answered, but it may show more exactly where a cap is
-            if self._capped and self._proven < in_flight < self._ceiling + 1:
-                self._ceiling = in_flight - 1
-                self._window = self._bottom = min(self._window, self._ceiling)
+        if call <= self.cut_call:  # the latest cut has answered it already
+            self._refine_cap(in_flight)
             return
         self._accepted = max(0, self._accepted - 1)
-        if timed_out or not 0 < self._proven < in_flight:
+        if timed_out or not 0 < self._proven < in_flight:  # a cap would have had room for it
             self._capped = self._could_be_cap = False
         level = min(self._window, allowed)
-        silent = self.cut_call > 0 and not self._since_cut
-        safe = self._is_safe(allowed) and not silent
-        if self._chance.rules_out(call, level, safe):
-            self._doubts = max(0, self._doubts - 1)
-        elif pause is not None and self._doubts < MOST_DOUBTS:
-            self._doubts += self._window < self._ceiling < inf and self._since_cut > CLIMB_SUCCESSES
-        else:
+        is_silent = self.cut_call > 0 and not self._since_cut  # nothing is served since the cut
+        if not self._is_believed(call, level, pause, self._is_safe(allowed) and not is_silent):
             return
         self._paced_from = inf
-        if silent:  # wait for the calls in flight, which will tell overshoot from an outage
+        if is_silent:  # wait for the calls in flight, which will tell overshoot from an outage
             self.next_start = max(self.next_start, now + latency)
             return
         if self.cut_call and needs_proof and not self._retry_served:
             return  # nothing shows that the last cut was needed
-        climbed = level >= self._ceiling or self._window >= allowed
-        if pause is not None or (climbed and self._descent.has_helped) or not self.cut_call:
-            self._descent = Descent()
-        elif (descent := self._descent).is_futile(level, self._served_lately(now, latency)):
-            self._chance.learn(descent.served, descent.refused)
-            self._go_back_to(descent.best_window, now)
+        if self._undo_if_futile(level, allowed, pause, now, latency):
             return
         self._climb = max(CLIMB_SECONDS, CLIMB_LATENCIES * latency, CLIMB_PAUSES * (pause or 0))
         if self._window >= allowed:
             self._climb /= HURRY
         self._before_cut = min(self._window, usual, self._ceiling)
         self._find_ceiling(level, in_flight, now, latency)
-        left = self._ceiling * (TIMEOUT_CUT if timed_out else CUT)
-        self._window = self._bottom = max(left, min(1, latency / LONGEST_GAP))
-        self._ceiling = max(self._ceiling, self._bottom)
+        self._cut(TIMEOUT_CUT if timed_out else CUT, now, latency)
         self.cut_call, self._cut_at = latest_call, now + max(0, (pause or 0) - REFILL)
+
+    def _refine_cap(self, in_flight: int) -> None:
+        """A call that was refused with fewer in flight shows more exactly where a cap is."""
+        if self._capped and self._proven < in_flight < self._ceiling + 1:
+            self._ceiling = in_flight - 1
+            self._window = self._bottom = min(self._window, self._ceiling)
+
+    def _is_believed(self, call: int, level: float, pause: float | None, is_safe: bool) -> bool:
+        """Whether the refusal shows overshoot: it is more than chance, or it names a time."""
+        if self._chance.rules_out(call, level, is_safe):
+            self._doubts = max(0, self._doubts - 1)
+            return True
+        if pause is None or self._doubts >= MOST_DOUBTS:
+            return False
+        self._doubts += self._window < self._ceiling < inf and self._since_cut > CLIMB_SUCCESSES
+        return True
+
+    def _undo_if_futile(
+        self, level: float, allowed: int, pause: float | None, now: float, latency: float
+    ) -> bool:
+        """Return whether the cuts so far have done no good, and have been undone."""
+        has_climbed = level >= self._ceiling or self._window >= allowed
+        if pause is not None or (has_climbed and self._descent.has_helped) or not self.cut_call:
+            self._descent = Descent()  # this cut begins a new series
+            return False
+        descent = self._descent
+        if not descent.is_futile(level, self._served_lately(now, latency)):
+            return False
+        self._chance.learn(descent.served, descent.refused)
+        self._go_back_to(descent.best_window, now)
+        return True
+
+    def _cut(self, share: float, now: float, latency: float) -> None:
+        self._window = self._bottom = max(self._ceiling * share, min(1, latency / LONGEST_GAP))
+        self._ceiling = max(self._ceiling, self._bottom)
         self._accepted = self._since_cut = 0
         self._retry_served = False
         self._chance.fade()

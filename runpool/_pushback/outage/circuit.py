@@ -7,37 +7,20 @@ the time, it does in `_review`, for which it keeps one timer.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
 from enum import Enum, auto
-from random import Random
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..._admission.controls import Controls
-from ..._admission.moves import Moves
-from ..._admission.records import IN_LINE, KeyState, Scope, Submitter, Ticket
+from ..._admission.records import IN_LINE, KeyState, Scope, Ticket
 from ..._base.errors import Rejected
 from ..._base.line import Entry, is_in_line
 from ..._base.raising import in_one_line
-from ..._values.pushback import Breaker
-from ..adaptive.tuning import Tuning
-from ..failures import failures_of, is_worth_waiting_for, own_error
-from ..holds import LONG, Holds
-from . import stake, timing
-from .states import BANNED, CLOSED, DRAINING, GIVEN_UP, OPEN, Change, after
-from .timing import BAN_GAP, FIRST_GAP, HUNG, MOMENT, QUOTA_WAIT, READ_AHEAD, began
-from .waiting import RetryBudget, Waiting, source_of
-
-
-class Tools(NamedTuple):
-    """What all the circuits of one limiter share."""
-
-    moves: Moves
-    controls: Controls
-    holds: Holds
-    breaker: Breaker  # for its numbers
-    has_breaker: bool  # whether that is the user's
-    random: Random
+from ..failures import calls_made, failures_of, is_worth_waiting_for, own_error
+from ..holds import LONG
+from .schedule import earliest_end, gives_up_at, probe_due
+from .standing import Spell, Standing, Tools, Wait
+from .states import BANNED, CLOSED, DRAINING, Change, after
+from .timing import FIRST_GAP, HUNG, MOMENT, READ_AHEAD, began
+from .waiting import RetryBudget, source_of
 
 
 class Arrival(Enum):
@@ -48,89 +31,30 @@ class Arrival(Enum):
     PROBE = auto()
 
 
-@dataclass(slots=True)
-class Spell:
-    """What is known of the present trouble. It is forgotten when the circuit closes."""
-
-    began: float = math.inf
-    row: set[object] = field(default_factory=set)  # the calls, or keys, that have failed in a row
-    row_from: int = 0  # the number of the first of those calls
-    opened_at: float = -math.inf
-    was_refused: bool = False  # whether the latest failure was a refusal
-    first_pause_ends: float = math.inf
-    named_until: float = -math.inf  # the end of the latest wait that the server has named
-    banned_until: float = -math.inf
-    probed_at: float = -math.inf  # when the latest probe was sent, or else the breaker opened
-    newest_failed_at: float = -math.inf  # when the newest call that has failed was sent
-
-
-@dataclass(slots=True)
-class Wait:
-    """One wait for the server, from its first probe until it runs out."""
-
-    began: float = math.inf
-    probe: Ticket | None = None  # from when it is chosen until its call ends
-    probes: int = 0
-    has_restarted: bool = False  # for a key: see `_start_afresh`
-    ran_out_at: float = math.inf
-    lost: WeakKeyDictionary[Submitter, int] | None = None  # how many jobs of each map it has cost
-
-
-class Circuit:
-    tuning: Tuning | None = None
-    parent: Circuit | None = None  # for a key: the circuit of its limiter or map
-    has_answered = False  # for a key: ever
+class Circuit(Standing):
+    parent: Circuit | None = None
     _timer: Entry | None = None
     _error: Exception | None = None  # the latest
     _words: str | None = None  # the same for a log, once that has been needed
-    _first_failed = _latest_failed = 0  # calls' numbers
-    _failed_at = _served_at = -math.inf
 
     def __init__(self, scope: Scope, tools: Tools) -> None:
-        self.scope, self._tools = scope, tools
+        super().__init__(scope, tools)
         self._moves, self._breaker = tools.moves, tools.breaker
-        self.state, self._spell, self._wait = CLOSED, Spell(), Wait()
-        self.waiting = Waiting()
         self._budget = RetryBudget(scope.succeeded, tools.breaker.failures)
-        # For a parent: the keys that have sent a probe with nothing served since they last failed
-        self._silent_keys: WeakKeyDictionary[Circuit, None] | None = None
 
     def _change(self, change: Change) -> None:
         self.state = after(change, self.state)
-
-    @property
-    def is_open(self) -> bool:
-        return self.state in OPEN
-
-    @property
-    def has_given_up(self) -> bool:
-        return self.state in (GIVEN_UP, BANNED)
-
-    @property
-    def is_suspect(self) -> bool:
-        """Whether it is a key that has never answered, and has failed while others were served."""
-        if self.parent is None or self.has_answered or self._spell.was_refused:
-            return False
-        return 0 < self._first_failed < self.parent.scope.served
-
-    @property
-    def probe(self) -> Ticket | None:
-        return self._wait.probe
-
-    @property
-    def row_from(self) -> int:
-        return self._spell.row_from
 
     # Calls
 
     def started(self, ticket: Ticket, now: float) -> None:
         if ticket is self.probe:
-            self._spell.probed_at, self._wait.began = now, min(self._wait.began, now)
+            self.spell.probed_at, self.wait.began = now, min(self.wait.began, now)
 
     def ended(self, ticket: Ticket, now: float) -> None:
         self.waiting.discard(ticket)
         if ticket is self.probe:
-            self._wait.probe = None
+            self.wait.probe = None
         if self.waiting:
             self._review_by(now + MOMENT)
         self._let_go()
@@ -138,10 +62,10 @@ class Circuit:
     def failed(self, ticket: Ticket, wait: float | None, now: float) -> None:
         """A call has met the server's trouble. `wait` is what it named, if it refused."""
         self._change(Change.CALL_FAILS)
-        self._error, self._words, self._failed_at = failures_of(ticket).error, None, now
-        self._first_failed = self._first_failed or ticket.call_number
-        self._latest_failed = max(self._latest_failed, ticket.call_number)
-        spell = self._spell
+        self._error, self._words, self.failed_at = failures_of(ticket).error, None, now
+        self.first_failed = self.first_failed or ticket.call_number
+        self.latest_failed = max(self.latest_failed, ticket.call_number)
+        spell = self.spell
         spell.began, spell.was_refused = min(spell.began, now), wait is not None
         spell.newest_failed_at = max(spell.newest_failed_at, began(ticket, now))
         spell.named_until = max(spell.named_until, now + (wait or 0))
@@ -149,31 +73,32 @@ class Circuit:
             self._announce()
 
     def first_pause_ends(self, this_one_ends: float) -> float:
-        self._spell.first_pause_ends = min(self._spell.first_pause_ends, this_one_ends)
-        return self._spell.first_pause_ends
+        self.spell.first_pause_ends = min(self.spell.first_pause_ends, this_one_ends)
+        return self.spell.first_pause_ends
 
     def add_to_row(self, what: object, call_number: int, now: float, at_least: int = 1) -> None:
         if not self.is_open:
-            self._spell.row.add(what)
-            self._spell.row_from = self._spell.row_from or call_number
-            if len(self._spell.row) >= max(self._breaker.failures, at_least):
+            self.spell.row.add(what)
+            self.spell.row_from = self.spell.row_from or call_number
+            if len(self.spell.row) >= max(self._breaker.failures, at_least):
                 self._open(now)
 
     def served(self, call_number: int, now: float) -> None:
-        self.has_answered = True
-        if self._silent_keys is not None:
-            keys, self._silent_keys = list(self._silent_keys), None
+        self.was_ever_served = True
+        if self.silent_keys is not None:
+            keys, self.silent_keys = list(self.silent_keys), None
             for key in keys:
-                key._start_afresh(now)
+                if isinstance(key, Circuit):
+                    key._start_afresh(now)
         if self.state is not CLOSED and self._shows_recovery(call_number, now):
             self._close(now)
         if self.waiting and self.tuning is not None:
             longest = self._breaker.failures * self.tuning.tuner.gap
-            self._budget.spread(min(now - self._served_at, longest), self._tools.random, now)
+            self._budget.spread(min(now - self.served_at, longest), self.tools.random, now)
         self._budget.earn()
-        self._served_at = now
+        self.served_at = now
         if self.waiting:
-            while (entry := self.waiting.unanswered.first()) and entry[0] < self.scope.served:
+            while (entry := self.waiting.undecided.first()) and entry[0] < self.scope.served:
                 failures_of(entry[2]).overtaken()
                 self._count_failure(entry[2], now)
             self._bring_back(now, freely=False)
@@ -181,19 +106,21 @@ class Circuit:
     def _shows_recovery(self, call_number: int, now: float) -> bool:
         """A server that is about to restart finishes its calls and takes no more, so only a call
         that was sent after the failures will do. But one that is full makes room with any call."""
-        may_be_full = self._spell.was_refused or self.tuning is not None
-        return call_number > self.row_from or (may_be_full and now >= self._spell.banned_until)
+        may_be_full = self.spell.was_refused or self.tuning is not None
+        return call_number > self.row_from or (may_be_full and now >= self.spell.banned_until)
 
     # Opening and closing
 
     def _open(self, now: float) -> None:
         self._change(Change.ROW_IS_FULL)
-        self._spell.opened_at = self._spell.probed_at = now
+        self.spell.opened_at = self.spell.probed_at = now
         self._budget.empty()
+        for each in self.silent_keys or ():  # it takes over their wait, and begins no other
+            self.wait.began = min(self.wait.began, max(each.wait.began, self.served_at))
         asking = self.scope.in_line() if self._moves.limits.answers_later else ()
         self._moves.recall([*self.scope.running(), *asking], now)
         self.update_gate(now)
-        if self._tools.has_breaker:  # an `Adaptive`'s opens whenever it overshoots
+        if self.tools.has_breaker:  # an `Adaptive`'s opens whenever it overshoots
             self._announce()
         if not self._breaker.give_up:
             self._give_up(now)
@@ -202,23 +129,23 @@ class Circuit:
 
     def ban(self, seconds: float, now: float) -> None:
         """The server has named a wait that is too long to sit out, or none would help."""
-        spell = self._spell
+        spell = self.spell
         spell.named_until, spell.banned_until = -math.inf, now + seconds
         spell.row_from = max(each.call_number for each in self.scope.running())
         why = f"its jobs fail unsent after {self._error_in_words()}"
-        self._tools.holds.explain(self.scope, "ban", why, now + seconds, now)
+        self.tools.holds.explain(self.scope, "ban", why, now + seconds, now)
         self.remember(now + seconds)
         self._open(now)
         self._give_up(now)
         self._change(Change.BAN)
 
     def _close(self, now: float) -> None:
-        if self.tuning is not None and self.is_open and self._wait.probes:
-            was_announced = self._spell.was_refused and self._wait.probes == 1
-            self.tuning.tuner.outage_ended(now, now - self._spell.opened_at, was_announced)
+        if self.tuning is not None and self.is_open and self.wait.probes:
+            was_announced = self.spell.was_refused and self.wait.probes == 1
+            self.tuning.tuner.outage_ended(now, now - self.spell.opened_at, was_announced)
         self._change(Change.RECOVERY)
-        self._spell, self._wait = Spell(), Wait()
-        self._tools.holds.end(self.scope, ("outage", "ban"), now)
+        self.spell, self.wait = Spell(), Wait()
+        self.tools.holds.end(self.scope, ("outage", "ban"), now)
         self.update_gate(now)
         self._announce()
         for ticket in self.waiting.only_held():
@@ -231,7 +158,7 @@ class Circuit:
             self._release(ticket, now)
 
     def _announce(self) -> None:
-        self._tools.holds.tell_breaker(self.scope, self._error if self.is_open else None)
+        self.tools.holds.tell_breaker(self.scope, self._error if self.is_open else None)
 
     def remember(self, until: float) -> None:
         """A key is otherwise forgotten as soon as it has no job."""
@@ -248,47 +175,50 @@ class Circuit:
             opens_at = math.inf
         else:
             opens_at = -math.inf if self.is_open else self.paced_until()
-        self._tools.controls.close_until(self.scope, opens_at, now)
+        self.tools.controls.close_until(self.scope, opens_at, now)
 
     # A job comes while it is open
 
+    def keep_time(self) -> None:
+        """A key that had no job when it opened has set no timer, and now it has one."""
+        if self.state is DRAINING:
+            self._review_by(self.spell.opened_at + FIRST_GAP)
+
     def arriving(self, ticket: Ticket, now: float) -> Exception | Arrival:
         is_idle = not (self.waiting or self.probe)
-        if self.state is BANNED and now >= self._spell.banned_until:
+        if self.state is BANNED and now >= self.spell.banned_until:
             self._close(now)
         elif is_idle and self._is_old_news(now):
             self._change(Change.NEWS_IS_OLD)
-            self._wait = Wait()
+            self.wait = Wait()
         if self.has_given_up:
             return self._arriving_too_late(ticket, now)
-        if self.state is DRAINING:
-            self._review_by(self._spell.opened_at + FIRST_GAP)
         return Arrival.LINE if self.state in (DRAINING, CLOSED) else Arrival.HOLD
 
     def _is_old_news(self, now: float) -> bool:
         """Whether nobody has asked for so long that the server may well be back."""
         may_wait_again = self._breaker.give_up > 0 and not self.is_suspect
-        return may_wait_again and now > max(self._failed_at + HUNG, self._spell.banned_until)
+        return may_wait_again and now > max(self.failed_at + HUNG, self.spell.banned_until)
 
     def _arriving_too_late(self, ticket: Ticket, now: float) -> Exception | Arrival:
         if self._is_owed_a_probe(ticket, now):
             return Arrival.HOLD
-        if not self.waiting and self._probe_due(now) <= now:
+        if not self.waiting and probe_due(self, now) <= now:
             return Arrival.PROBE
         return self._last_error(ticket)
 
     def _is_owed_a_probe(self, ticket: Ticket, now: float) -> bool:
         """The jobs that were given up on may all have been bad. So a later map gets a probe, and so
         do the next jobs of one that could not read far ahead, for one more `give_up`."""
-        source, wait, give_up = source_of(ticket), self._wait, self._breaker.give_up
-        if source.is_direct or ticket.attempt > 1 or not give_up or now < self._spell.banned_until:
+        source, wait, give_up = source_of(ticket), self.wait, self._breaker.give_up
+        if source.is_direct or calls_made(ticket) or not give_up or now < self.spell.banned_until:
             return False
         lost = wait.lost.get(source, 0) if wait.lost else 0
         return not lost or (lost < READ_AHEAD and now < wait.ran_out_at + give_up)
 
     def hold(self, ticket: Ticket, now: float) -> None:
         if self.has_given_up and not self.waiting:  # the first of those that are owed a probe
-            self._wait.probe, self._wait.probes = None, 0
+            self.wait.probe, self.wait.probes = None, 0
         self.waiting.hold(ticket)
         # A map needs a moment to bring its other jobs, which that one probe is for as well.
         self._review_by(now + MOMENT if self.has_given_up else now)
@@ -302,21 +232,19 @@ class Circuit:
     # Setting jobs aside, and bringing them back
 
     def set_aside(self, ticket: Ticket, now: float) -> None:
-        self.waiting.put(ticket, is_answered=ticket.call_number < self.scope.served)
+        self.waiting.put(ticket, is_ready=ticket.call_number < self.scope.served)
         self._review_by(now + MOMENT)
 
     def _count_failure(self, ticket: Ticket, now: float) -> None:
         if failures_of(ticket).count():
             self._moves.remove(ticket, own_error(ticket), now)
         else:
-            self.waiting.put(ticket, is_answered=True)
+            self.waiting.put(ticket, is_ready=True)
 
     def _bring_back(self, now: float, *, freely: bool) -> None:
-        """Send answered jobs to the line as their back-offs end: `freely`, or within the budget."""
-        answered, budget = self.waiting.answered, self._budget
-        while (
-            not self.is_open and (freely or budget.retries_earned) and (entry := answered.first())
-        ):
+        """Send ready jobs to the line as their back-offs end: `freely`, or within the budget."""
+        ready, budget = self.waiting.ready, self._budget
+        while not self.is_open and (freely or budget.retries_earned) and (entry := ready.first()):
             returns_at, _, ticket = entry
             if (due := returns_at if freely else max(returns_at, budget.not_before)) > now:
                 self._review_by(due)
@@ -349,52 +277,58 @@ class Circuit:
     def _review(self) -> None:
         now = self._moves.clock.now()
         if self.state is DRAINING:
-            if now < self._spell.opened_at + FIRST_GAP:
-                self._review_by(self._spell.opened_at + FIRST_GAP)
+            if now < self.spell.opened_at + FIRST_GAP:
+                self._review_by(self.spell.opened_at + FIRST_GAP)
                 return
             self._change(Change.GAP_PASSES)
             self._hold_the_line(now)
-        if self._limiter_does_the_probing() or self._is_probe_paused(now):
-            self._wait.began = math.inf  # the wait starts afresh with the next probe
-        if self.waiting and (self.is_open or self._review_closed(now)):
+        if self._limiter_does_the_probing() or self._is_probe_kept_waiting(now):
+            self.wait.began = math.inf  # the wait starts afresh with the next probe
+        if self.waiting and (self.is_open or not self._can_do_without_probes(now)):
             self._probe_or_give_up(now)
 
     def _limiter_does_the_probing(self) -> bool:
         return self.parent is not None and self.parent.is_open and not self.parent.has_given_up
 
-    def _is_probe_paused(self, now: float) -> bool:
+    def _is_probe_kept_waiting(self, now: float) -> bool:
+        """By a pause. Or, as the wait runs out, by other keys' jobs that are being served."""
         if self.probe is None or self.probe.state not in IN_LINE:
             return False
+        is_behind_others = self.parent is not None and self.parent.served_at > self.spell.probed_at
+        if is_behind_others and now >= earliest_end(self, now):
+            return True
         paused = self.scope if isinstance(self.scope, KeyState) else self._moves.limits
         until = max(paused.paused_until, self._moves.limits.paused_until)
         return self.probe.submitter.paused or until > now
 
-    def _review_closed(self, now: float) -> bool:
-        """Let go what may go. Return whether the rest need a probe, since no other news is due."""
+    def _can_do_without_probes(self, now: float) -> bool:
+        """Before it opens, that is so while calls are going anyway. This sends those that may."""
         self._review_by(now + HUNG)  # a queue that is paused, or a call that hangs, sends no word
         newest = next(self.scope.running(), None)
         # A map that has new jobs keeps none in line, but it does fill its places.
         is_full = newest is not None and newest.submitter.used >= newest.submitter.cap
         self._bring_back(now, freely=not (is_full or self.scope.has_line()))
         if self._will_bring_news(newest, now) or self.scope.has_line():
-            return False
-        if any(map(is_worth_waiting_for, self.waiting)) or self._is_patient(now):
             return True
-        # Only suspects are left, so they have just their `Retry`.
-        for ticket in list(self.waiting.unanswered):
+        if any(map(is_worth_waiting_for, self.waiting)) or self._is_patient(now):
+            return False
+        self._leave_suspects_to_their_retry(now)
+        return True
+
+    def _leave_suspects_to_their_retry(self, now: float) -> None:
+        for ticket in list(self.waiting.undecided):
             self._count_failure(ticket, now)
         self._bring_back(now, freely=True)
-        return False
 
     def _will_bring_news(self, running: Ticket | None, now: float) -> bool:
-        if running is None or running.call_number <= self._latest_failed:
+        if running is None or running.call_number <= self.latest_failed:
             return False
         return now < began(running, now) + HUNG
 
     def _is_patient(self, now: float) -> bool:
         """Whether an `Adaptive` has seen this server come back from a silence as long as this."""
         tuning = self.tuning
-        if tuning is None or not self.waiting.unanswered.size or now >= tuning.patient_until:
+        if tuning is None or not self.waiting.undecided.size or now >= tuning.patient_until:
             return False
         self._review_by(tuning.patient_until)
         return True
@@ -402,14 +336,14 @@ class Circuit:
     # Probing
 
     def _probe_or_give_up(self, now: float) -> None:
-        if now >= self._gives_up_at(now):
+        if now >= gives_up_at(self, now):
             self._give_up(now)
             return
-        if now >= self._probe_due(now):
+        if now >= probe_due(self, now):
             self._send_probe(now)
         self._explain_wait(now)
         if self.waiting:
-            self._review_by(min(self._probe_due(now), self._gives_up_at(now)))
+            self._review_by(min(probe_due(self, now), gives_up_at(self, now)))
 
     def _send_probe(self, now: float) -> None:
         if self.probe is not None and self.probe.state in IN_LINE:  # the last could not get going
@@ -419,113 +353,44 @@ class Circuit:
             ticket = next(reversed(self.waiting))  # the furthest from those that have failed
         else:
             due_by = math.inf if self.is_open else now
-            ticket = self.waiting.choose_probe(self._tools.random, due_by, _is_blocked)
+            ticket = self.waiting.choose_probe(self.tools.random, due_by, _is_blocked)
         self.take_as_probe(ticket, now)
         self._release(ticket, now)
 
     def take_as_probe(self, ticket: Ticket, now: float) -> None:
         self._change(Change.CALL_FAILS)
-        self._wait.probe, self._wait.probes = ticket, self._wait.probes + 1
-        self._spell.probed_at, self._spell.began = now, min(self._spell.began, now)
-        if (parent := self.parent) is not None and parent._served_at < self._failed_at:
-            parent._silent_keys = parent._silent_keys or WeakKeyDictionary()
-            parent._silent_keys[self] = None
+        self.wait.probe, self.wait.probes = ticket, self.wait.probes + 1
+        self.spell.probed_at, self.spell.began = now, min(self.spell.began, now)
+        if (parent := self.parent) is not None and parent.served_at < self.failed_at:
+            parent.silent_keys = parent.silent_keys or WeakKeyDictionary()
+            parent.silent_keys[self] = None
 
     def pass_probe_to(self, ticket: Ticket) -> None:
-        self._wait.probe = ticket
-
-    def _probe_due(self, now: float) -> float:
-        spell, wait = self._spell, self._wait
-        if wait.probe is not None:  # it is left to run, but is not waited for for ever
-            return max(spell.probed_at, spell.named_until) + HUNG
-        if now < spell.banned_until:
-            return spell.probed_at + BAN_GAP
-        latest, earliest = spell.probed_at, spell.named_until
-        if self.is_open:
-            gap = timing.gap_while_open(latest - spell.began)
-        else:
-            latest = latest if wait.probes else self._failed_at
-            gap = timing.gap_while_closed(wait.probes, self._breaker)
-            earliest = max(earliest, min(failures_of(each).backoff_ends for each in self.waiting))
-        if self.has_given_up:  # those that it holds are owed one soon
-            return max(latest + (FIRST_GAP if self.waiting else max(gap, FIRST_GAP)), earliest)
-        last_round = min(len(self.waiting), self._breaker.failures)
-        return max(timing.next_probe_at(latest, gap, self._wait_ends(), last_round), earliest)
+        self.wait.probe = ticket
 
     def _explain_wait(self, now: float) -> None:
-        spell = self._spell
+        spell = self.spell
         if now < spell.began + LONG:
             self._review_by(spell.began + LONG)
         elif not self.has_given_up:
             jobs = len(self.waiting) + bool(self.probe)
             why = f"{jobs} job(s) are held after {self._error_in_words()}"
-            until = self._wait_ends(if_it_begins=max(now, spell.named_until))
-            self._tools.holds.explain(self.scope, "outage", why, max(until, now + LONG), now)
-
-    # How long to wait
-
-    def _wait_ends(self, if_it_begins: float = math.inf) -> float:
-        """While nothing at all is served, a key waits for as long as its limiter would, since the
-        fault may not be its own. A key that is a suspect has failed when that was not so."""
-        began, parent = min(self._wait.began, if_it_begins), self.parent
-        ends = began + self._length_of_wait(self)
-        if parent is None or self not in (parent._silent_keys or ()) or self.is_suspect:
-            return ends
-        return max(ends, max(began, parent._served_at) + self._length_of_wait(parent))
-
-    def _length_of_wait(self, whose: Circuit) -> float:
-        """By the shares of that circuit's jobs."""
-        submitters, now = self._moves.submitters, self._moves.clock.now()
-        tickets = stake.waiting_in(whose.scope, submitters, whose._is_trying, now)
-        shares: float = stake.shares_of(tickets, _is_suspect_key, self._breaker.failures)
-        if self.is_open and self.waiting and not self.is_suspect:  # those would be rejected too
-            shares += stake.kept_back_by(next(iter(self.waiting)))
-        for_quota = QUOTA_WAIT if self._spell.was_refused else 0
-        at_least = max(for_quota, self.tuning.patience if self.tuning else 0)
-        return timing.length_of_wait(shares, self._breaker, at_least)
-
-    def _is_trying(self, running: Ticket) -> bool:
-        """Whether a running job is a probe or a retry. If it has a request, that stands for it."""
-        of_key = running.key_state and running.key_state.listener_state
-        if running is self.probe or (isinstance(of_key, Circuit) and running is of_key.probe):
-            return True
-        return running.failures is not None and running not in self._moves.loans
+            until = earliest_end(self, now, if_it_begins=max(now, spell.named_until))
+            self.tools.holds.explain(self.scope, "outage", why, max(until, now + LONG), now)
 
     def _start_afresh(self, now: float) -> None:
         """For a key: something is served again, so only now does its own wait mean anything. That
         is done once, or a limiter that serves a call now and then would wait for ever."""
-        wait = self._wait
+        wait = self.wait
         if self.state is not CLOSED and not wait.has_restarted and wait.ran_out_at == math.inf:
             wait.began, wait.probes, wait.has_restarted = math.inf, 0, True
             self._review_by(now)
 
-    def _gives_up_at(self, now: float) -> float:
-        wait, give_up = self._wait, self._breaker.give_up
-        if self.has_given_up:  # those that it holds are owed one probe
-            if not wait.probes:
-                return math.inf
-            return self._spell.probed_at + (HUNG if wait.probe else 0)
-        if not give_up or wait.ran_out_at < math.inf:  # a key that is a suspect has one wait in all
-            return now
-        ends = self._wait_ends()
-        return ends if self._has_asked_enough(ends, now) else ends + give_up
-
-    def _has_asked_enough(self, ends: float, now: float) -> bool:
-        """Nobody is given up unasked. So a wait goes on past its end until all of these hold."""
-        spell, served_at = self._spell, (self.parent or self)._served_at
-        # No probe is on its way. An `Adaptive` learns from any call in flight.
-        is_asking = self.probe is not None or (self.tuning is not None and self.scope.load > 0)
-        # One from the second half of the wait has failed, however slow they are.
-        has_late_answer = spell.newest_failed_at >= (self._wait.began + ends) / 2
-        # If something has been served since the latest, then that was sent once the wait was over.
-        is_up_to_date = served_at <= spell.probed_at or spell.probed_at >= ends
-        return not is_asking and has_late_answer and is_up_to_date and self._probe_due(now) > ends
-
     # Giving up
 
     def _give_up(self, now: float) -> None:
-        wait = self._wait
-        self._tools.holds.end(self.scope, ("outage",), now)
+        wait = self.wait
+        self.tools.holds.end(self.scope, ("outage",), now)
         wait.probe, wait.probes, wait.began, wait.has_restarted = None, 0, math.inf, False
         if self.tuning is not None:
             self.tuning.ignore_silence(now)
@@ -550,29 +415,25 @@ class Circuit:
 
     def _give_up_on(self, ticket: Ticket, now: float) -> None:
         """Unless the breaker is open, no job gets fewer calls than its `Retry` allows."""
-        if self.is_open or ticket.attempt > failures_of(ticket).attempts:
+        if self.is_open or calls_made(ticket) >= failures_of(ticket).attempts:
             if ticket.failures is not None:  # if it is a request, its job must not wait again
                 failures_of(ticket).give_up()
             self._moves.remove(ticket, self._last_error(ticket), now)
         else:
-            failures_of(ticket).wait_ran_out(calls=ticket.attempt - 1)
-            self.waiting.put(ticket, is_answered=True)
+            failures_of(ticket).wait_ran_out(calls_made(ticket))
+            self.waiting.put(ticket, is_ready=True)
 
     def _error_in_words(self) -> str:
         self._words = self._words or in_one_line(self._error)
         return self._words
 
     def _last_error(self, ticket: Ticket) -> Exception:
-        if ticket.attempt > 1:
+        if calls_made(ticket):
             return own_error(ticket)
         text = f"the breaker has given up waiting for the server, after {self._error_in_words()}"
         rejected = Rejected("unavailable", text)
         rejected.__cause__ = self._error
         return rejected
-
-
-def _is_suspect_key(key: KeyState) -> bool:
-    return isinstance(key.listener_state, Circuit) and key.listener_state.is_suspect
 
 
 def _is_blocked(ticket: Ticket) -> bool:

@@ -17,14 +17,14 @@ class Waiting(dict[Ticket, tuple[Line[Ticket], Entry] | None]):
     """One that has failed has its place in one of two lines. One that was only held has none."""
 
     def __init__(self) -> None:
-        self.unanswered: Line[Ticket] = Line()  # by the number of the call that failed
-        self.answered: Line[Ticket] = Line()  # by when they may go
+        self.undecided: Line[Ticket] = Line()  # not yet overtaken, by the call that failed
+        self.ready: Line[Ticket] = Line()  # to run again, by when they may
 
-    def put(self, ticket: Ticket, *, is_answered: bool) -> None:
+    def put(self, ticket: Ticket, *, is_ready: bool) -> None:
         self.discard(ticket)
         failures = failures_of(ticket)
-        line = self.answered if is_answered else self.unanswered
-        rank = failures.returns_at if is_answered else failures.call_number
+        line = self.ready if is_ready else self.undecided
+        rank = failures.returns_at if is_ready else failures.call_number
         self[ticket] = line, line.push(rank, ticket.seq, ticket)
 
     def hold(self, ticket: Ticket) -> None:
@@ -35,7 +35,7 @@ class Waiting(dict[Ticket, tuple[Line[Ticket], Entry] | None]):
             place[0].remove(place[1])
 
     def only_held(self) -> list[Ticket]:
-        if len(self) == self.answered.size + self.unanswered.size:
+        if len(self) == self.ready.size + self.undecided.size:
             return []
         return [ticket for ticket, place in self.items() if place is None]
 

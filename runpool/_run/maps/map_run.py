@@ -359,19 +359,26 @@ class MapRun:
                 self.pool.stop(error)  # it was cancelled by `clear_queue`
             return
         if error is not None and (self._fail_fast or not is_outcome(error)):
-            # The items of a batched call share its error, and one note will do.
-            is_noted = any(error is e for e in self.pool.errors) and vars(error).get("__notes__")
-            if isinstance(error, Exception) and not is_noted:
-                note(error, f"raised by the item at index {job.index}")
-            self.pool.stop(error)
-        elif error is not None and self._max_failures and (self.pool.open or self.pool.complete):
-            self._failures += 1
-            if self._failures >= self._max_failures:
-                self.gave_up_on = error
-            if self._failures == self._max_failures:
-                self._give_up()
+            self._stop_for(job, error)
+        elif error is not None and self._max_failures is not None:
+            self._count_failure(error, self._max_failures)
         if not is_kept:
             self._deliver(job)
+
+    def _stop_for(self, job: JobRecord, error: BaseException) -> None:
+        # The items of a batched call share its error, and one note will do.
+        is_noted = any(error is e for e in self.pool.errors) and vars(error).get("__notes__")
+        if isinstance(error, Exception) and not is_noted:
+            note(error, f"raised by the item at index {job.index}")
+        self.pool.stop(error)
+
+    def _count_failure(self, error: BaseException, most: int) -> None:
+        if self.pool.open or self.pool.complete:
+            self._failures += 1
+            if self._failures >= most:
+                self.gave_up_on = error
+            if self._failures == most:
+                self._give_up()
 
     def _give_up(self) -> None:
         """Cut the input short and drop the jobs that wait. `feed` stops the pool once none runs."""
