@@ -26,6 +26,11 @@ def test_outages_and_bad_items_in_every_shape(part):
         assert [*breaches(simulated_outages.play(seed, shape))] == [], (seed, shape)
 
 
+@pytest.mark.parametrize("seed", [10904, 11222])
+def test_a_probe_gets_past_a_key_that_opened_while_it_had_no_job(seed):
+    assert [*breaches(simulated_outages.play(seed, simulated_outages.drawn(seed)))] == []
+
+
 @pytest.mark.parametrize("give_up", [100, 3000])
 def test_the_oracle_objects_to_a_wait_that_is_too_short_or_too_long(give_up, monkeypatch):
     monkeypatch.setattr(simulated_outages, "Breaker", partial(Breaker, give_up=give_up))

@@ -139,19 +139,6 @@ async def test_a_few_prompts_that_are_always_refused(clock, shared, retry):
     assert now() < 28 + 150
 
 
-async def test_requests_of_jobs_with_no_retry_count_once_and_are_probed(clock):
-    async def ask(item):
-        check_response(await client.post(f"http://127.0.0.1/{item}"))
-
-    async def respond(_):
-        await anyio.sleep(0.01)
-        return httpx.Response(502 if now() < 3 else 200)
-
-    limit, server = breaker(2), httpx.MockTransport(respond)
-    async with httpx.AsyncClient(transport=AsyncTransport(limit, server)) as client:
-        assert len(failed(await map_settled(ask, range(100), limiter=limit))) < 15 and now() < 6
-
-
 async def test_failing_fast_goes_on_probing_past_a_probe_that_hangs(clock):
     limit = breaker(failures=1, give_up=0)
     async with background() as tasks:
