@@ -12,7 +12,7 @@ from ._api.limiter import BaseLimiter
 from ._api.queue import Queue
 from ._base import checks
 from ._base.errors import RetryAfter
-from ._base.replies.clients import read_error
+from ._base.replies.errors import read_error
 from ._values.events import Event
 from .sync._limiter import BaseLimiter as BlockingLimiter
 

@@ -113,9 +113,13 @@ def redis(redis_installed):
 
 
 @pytest.fixture(scope="session")
-def postgres_server():
+def postgres_installed():
     if postgres_folder() is None:
         (pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip)(NO_POSTGRES)
+
+
+@pytest.fixture(scope="session")
+def postgres_server(postgres_installed):
     with PostgresServer() as server:
         yield server
 

@@ -199,6 +199,8 @@ class Moves(Books):
 
     def _end(self, ticket: Ticket, state: str, error: BaseException | None, now: float) -> None:
         submitter, total = ticket.submitter, self.total
+        if ticket.stand_in is not None and ticket.drop_stand_in(error):
+            state, error = SUCCEEDED, None
         ticket.error, ticket.task, ticket.failures = error, None, None
         ticket.state = state  # last, since the job's own thread may be looking
         if submitter.expiries and ticket in submitter.expiries:

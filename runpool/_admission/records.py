@@ -30,6 +30,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Siz
 from itertools import chain
 from typing import Any, Final
 
+from .._base.errors import ResponseError
 from .._base.line import Entry, Line
 from .._base.loops import Task
 from .._values.events import RunningJob
@@ -78,6 +79,7 @@ class Ticket:
         "rank",
         "seq",
         "since",
+        "stand_in",
         "started",
         "state",
         "submitter",
@@ -112,6 +114,9 @@ class Ticket:
         self.call_number = 0  # the listener's, for its latest attempt
         self.failures: object = None  # pushback's record of them, from the first to the job's end
         self.error: BaseException | None = None  # once it has ended, why it did not succeed
+        # The error that its latest attempt has failed with in place of returning a response. If the
+        # ticket ends with this, it has succeeded. Else the response is passed over, and closed.
+        self.stand_in: ResponseError | None = None
         self.started: float | None = None  # when this attempt began, if known
         self.task: Task = None  # while it is RUNNING: the task that must finish it, if known
         self.key_state: KeyState | None = None  # from submission to the end, if it has a key
@@ -122,6 +127,13 @@ class Ticket:
     def place(self) -> tuple[float, float]:
         """Lower goes first."""
         return self.rank, self.seq
+
+    def drop_stand_in(self, ending: BaseException | None = None) -> bool:
+        """Return whether the ticket has ended with it."""
+        stand_in, self.stand_in = self.stand_in, None
+        if stand_in is not None and stand_in is not ending:
+            stand_in.close_response()
+        return stand_in is ending
 
     def view(self, index: int | None) -> RunningJob:
         raise NotImplementedError

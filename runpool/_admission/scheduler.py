@@ -229,6 +229,8 @@ class Scheduler(Moves):
         now = self.clock.now()
         if not ticket.may_wait:  # until now it could be refused, and so never be a job
             self.reporter.report(ticket, "queued", now)
+        if ticket.stand_in is not None:
+            ticket.drop_stand_in()
         del self.unstarted[ticket]
         self.total.starting -= 1
         ticket.submitter.starting -= 1

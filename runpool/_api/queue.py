@@ -77,7 +77,7 @@ class Queue:
             on_error,
         )
         self._scheduler, self._submitter = engine.scheduler, engine.submitter
-        engine.pool.workers.retry = check_retry(retry)
+        engine.retry = check_retry(retry)
         self.timeout = timeout
         if checks.flag("paused", paused):
             engine.pause(math.inf)

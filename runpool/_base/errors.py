@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
 
@@ -110,6 +112,18 @@ class RetryAfter(RunpoolError):
 
     def __str__(self) -> str:
         return self._words or f"asked to wait {self.seconds:g} s"
+
+
+class ResponseError(RunpoolError):
+    """An error status, from a client that has no error of its own for it, or did not raise it."""
+
+    response: Any = None
+    may_repeat = True  # whether it is safe to run again the job that has returned the response
+
+    def close_response(self) -> None:
+        with suppress(Exception):
+            if not inspect.iscoroutinefunction(self.response.close):
+                self.response.close()
 
 
 class Misuse(Exception):

@@ -12,6 +12,7 @@ it when it is given a transport.
 
 from __future__ import annotations
 
+import socket
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
@@ -22,6 +23,15 @@ from urllib.request import getproxies
 from weakref import WeakSet
 
 _IDLE_POOLS = 20  # as many as a plain client keeps idle connections
+
+# TCP keep-alive, as Anthropic's SDK sets it: a firewall may drop a connection that waits in silence
+# for a long answer. Each is in seconds or probes, and not every system has each.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
+_SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in _KEEP_ALIVE.items()
+    if hasattr(socket, name)
+]
 
 
 def default_transport(httpx: Any, *, is_async: bool, trust_env: bool) -> Any:
@@ -71,6 +81,7 @@ class _Pools:
             kind,
             verify=httpx.create_ssl_context(trust_env=trust_env),  # slow to make, so it is shared
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+            socket_options=_SOCKET_OPTIONS,
         )
         self.new_use: type[_Use] = _subclass(_Use, httpx.SyncByteStream, httpx.AsyncByteStream)
         settings = getproxies() if trust_env else {}

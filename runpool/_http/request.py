@@ -15,16 +15,16 @@ from typing import Any
 from .._base.credentials import is_credential
 from .._base.errors import Rejected, RetryAfter
 from .._base.raising import reraise, shortened
-from .._base.replies.clients import read_error
+from .._base.replies.errors import read_error
 from .._base.replies.headers import Headers
 from .._base.replies.reading import LONGEST_BODY, Reading, Reply, read_reply
-from .._base.replies.services import Meaning
+from .._base.replies.services import IDEMPOTENT, Meaning
 from .._run.job import running
+from .._run.responses import READ_BY_TRANSPORT
 from .._values.retry import Retry
 from .rules import host_and_port
 
 LONGEST_READ = 0.25  # seconds. A body that drips for longer is left to the caller.
-_IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 # A few bytes of a compressed body can stand for megabytes. So only its start is decoded, in sips.
 _MOST_COMPRESSED, _SIP = 4096, 8
 
@@ -79,6 +79,7 @@ class Request:
 
     def received(self, response: Any) -> None:
         response.request, self.unclosed = self._request, response
+        response.extensions[READ_BY_TRANSPORT] = True
         self._kept, self._raised, self._torn, self._start = response, None, None, b""
 
     def has_read(self, chunks: list[bytes], is_whole: bool, torn: Exception | None) -> Any:
@@ -157,10 +158,11 @@ class Request:
         if reading.meaning is Meaning.REFUSAL:
             is_harmless = reading.reply is None or reading.reply.status != 503
         is_safe = isinstance(request.stream, httpx.ByteStream) and (
-            is_harmless or request.method in _IDEMPOTENT
+            is_harmless or request.method in IDEMPOTENT
         )
+        is_unclear = reading.meaning in (Meaning.UNKNOWN, Meaning.LIKE_TROUBLE)
         is_worth_it = reading.meaning in (Meaning.REFUSAL, Meaning.TROUBLE) or (
-            reading.meaning is Meaning.UNKNOWN and self._retry is not None and bool(self._retry.on)
+            is_unclear and self._retry is not None and bool(self._retry.on)
         )
         return reading, is_safe and is_worth_it
 

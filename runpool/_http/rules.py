@@ -7,7 +7,7 @@ from types import EllipsisType
 from typing import Any, ClassVar, TypeAlias
 
 from .._base import checks
-from .._base.replies.clients import PORTS
+from .._base.replies.shapes import PORTS
 from .._values.options import Cost, JobOptions, Key, Priority, Weight
 from .._values.retry import Retry
 from .inner import default_transport

@@ -136,7 +136,7 @@ class _Case:
             wait, pauses = RetryAfter(reading.wait).seconds, ticket.key is not None
         tunings = pushback.judge(ticket, self._error, reading, wait is not None or self._is_sure())
         if tunings is None and wait is None and not has_request:
-            if reading.meaning is Meaning.BAD_ITEM and reading.reply is not None:
+            if reading.meaning is Meaning.BAD_ITEM and reading.is_reply:
                 pushback.circuits.bad_item_replied(ticket, self._now)
             return None
         if wait is not None and wait > LONGEST_PAUSE:

@@ -11,9 +11,9 @@ from .._base import checks
 from .._base.checks import Seconds
 from .._base.errors import Aborted, Deadlock, JobCancelled, Misuse, Rejected, RetryAfter
 from .._base.raising import leaves
-from .._base.replies.clients import read_error
+from .._base.replies.errors import read_error
 from .._base.replies.reading import Reading
-from .._base.replies.services import Meaning
+from .._base.replies.services import PUSHBACK, Meaning
 
 LONGEST_PAUSE = 3600.0
 LONGEST_PLAIN_WAIT = 60.0  # that a reply may name, for a job that nothing but a `Retry` looks after
@@ -33,7 +33,7 @@ class Retry:
         attempts: The most attempts, the first included. A ``RetryAfter`` uses up none. Nor does a
             failure that a ``Breaker`` or ``Adaptive`` counts, until a later call is served.
         on: What to retry: an exception type, a tuple of them or a predicate. By default, any
-            error but an HTTP client's for a request that would fail again, such as a 404.
+            error but a client's for a request that would fail again, such as a 404.
             ``RetryAfter`` is always retried; ``JobCancelled``, ``Aborted`` and
             ``Deadlock`` never are. An ``ExceptionGroup``, as from a job's own task
             group, also matches if all the errors in it do.
@@ -125,7 +125,7 @@ def _is_ours(error: Exception) -> bool:
 def is_overload(on: On | None, error: Exception, reading: Reading) -> bool:
     """Whether the `on` of a `Breaker` or an `Adaptive` takes `error` for the server's trouble."""
     if on is None:
-        return reading.meaning in (Meaning.REFUSAL, Meaning.TROUBLE, Meaning.NO_CREDIT)
+        return reading.meaning in PUSHBACK
     return not _is_ours(error) and _matches(on, error, TimeoutError)
 
 

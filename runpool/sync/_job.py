@@ -19,12 +19,13 @@ from typing import Any
 import anyio.from_thread
 import outcome
 
-from .._admission.records import ENDED, NOT_BEGUN, RUNNING
+from .._admission.records import ENDED, NOT_BEGUN, RUNNING, SUCCEEDED
 from .._base.errors import WrongResult
 from .._base.raising import reraise
 from .._run.calls.call import Call
 from .._run.calls.callers import Callers
 from .._run.job import Exchange, JobRecord, running
+from .._run.responses import NOT_RESPONSES, is_to_read, read_returned
 from .._values.options import JobOptions
 from ._loop import LoopCall
 from ._visits import Visits
@@ -199,6 +200,9 @@ class ThreadJob:
                         self.end(None)
                     return value
                 reraise(last)
+                if job.state == SUCCEEDED:  # its last response has become its value
+                    self._leave()
+                    return job.value
         except BaseException:
             self.give_up()
             raise
@@ -213,6 +217,10 @@ class ThreadJob:
                 "fn must be a blocking function, but it returned a coroutine: "
                 "for async code, use runpool.Limiter"
             )
+        if type(result) not in NOT_RESPONSES and self._exchange is None:
+            job.value = result
+            if is_to_read(job):
+                read_returned(job)
         return result
 
 

@@ -185,3 +185,11 @@ async def test_nor_does_collecting_a_closed_async_response(two_backends, httpx, 
         responses = [await client.get(server.url)]
         gc.collect()
         assert python_calls_while_collecting(responses) == []
+
+
+def test_the_default_inner_transport_keeps_connections_alive(httpx, server):
+    ours = importlib.import_module(f"runpool.{httpx.__name__}")
+    transport = ours.Transport(sync.Limiter(), trust_env=False)
+    with httpx.Client(transport=transport) as client, client.stream("GET", server.url) as response:
+        connection = response.extensions["network_stream"].get_extra_info("socket")
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)

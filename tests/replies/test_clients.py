@@ -15,7 +15,7 @@ from loopback import Server, serve
 from redis_servers import free_port
 
 from runpool import Retry, check_response, sync
-from runpool._base.replies.clients import read_error
+from runpool._base.replies.errors import read_error
 from runpool._base.replies.services import Meaning
 
 JSON = {"Content-Type": "application/json"}

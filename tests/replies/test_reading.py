@@ -12,7 +12,7 @@ from runpool._base.replies.headers import Headers
 from runpool._base.replies.reading import Reply, read_reply
 from runpool._base.replies.services import QUOTA_HEADERS, WAIT_HEADERS, Meaning
 
-REFUSAL, TROUBLE, NO_CREDIT, BAD_ITEM, UNKNOWN = Meaning
+REFUSAL, TROUBLE, NO_CREDIT, BAD_ITEM, UNKNOWN, _ = Meaning
 DATE, UNIX = {"Date": "Wed, 01 May 2030 12:00:00 GMT"}, 1903867200
 
 
@@ -72,6 +72,16 @@ TOO_LARGE = error(message="Request too large for gpt-4o", code="rate_limit_excee
         *[(status, {}, "", UNKNOWN, None) for status in (200, 302, 409, 501, 505)],
         (200, github(0), "", UNKNOWN, None),
         (429, {"Retry-After": 5}, TOO_LARGE, BAD_ITEM, None),
+        (403, {}, error(errors=[{"reason": "userRateLimitExceeded"}]), REFUSAL, None),
+        (400, {}, error(code="RATE-LIMITED"), REFUSAL, None),
+        (498, {}, error(code="capacity_exceeded"), REFUSAL, None),
+        (498, {}, "", TROUBLE, None),
+        (402, {"Retry-After": 3}, error(message="Too many credits are in flight"), REFUSAL, 3),
+        (402, {}, "", BAD_ITEM, None),
+        (402, {}, error(message="Insufficient credits. Add more."), NO_CREDIT, None),
+        (402, {}, error(message="Insufficient Balance"), NO_CREDIT, None),
+        (429, {}, error(message="Your prepayment credits are depleted."), NO_CREDIT, None),
+        (413, {"Retry-After": 5}, TOO_LARGE, BAD_ITEM, None),
         (500, {"x-should-retry": "false"}, "", BAD_ITEM, None),
         (400, {"x-should-retry": "true"}, "", UNKNOWN, None),
         (429, {}, error(type="insufficient_quota"), NO_CREDIT, None),

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from redis_servers import free_port, wait_for
@@ -25,6 +26,9 @@ def postgres_folder():
 
 
 class PostgresServer:
+    def __init__(self, max_connections=100):
+        self.max_connections = max_connections
+
     def __enter__(self):
         self.port, password = free_port(), secrets.token_hex()
         self.url = f"postgresql://tests:{password}@127.0.0.1:{self.port}/postgres"
@@ -45,25 +49,36 @@ class PostgresServer:
         shutil.rmtree(self.folder)
 
     def start(self, password):
-        programs, log = postgres_folder(), self.folder / "log"
         (self.folder / "password").write_text(password)
-        with log.open("w") as output:
-            options = {"cwd": self.folder, "stdout": output, "stderr": output}
-            if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-                options["user"] = "nobody"
-                for path in self.folder, self.folder / "password":
-                    shutil.chown(path, "nobody")
+        if os.geteuid() == 0:
+            for path in self.folder, self.folder / "password":
+                shutil.chown(path, "nobody")
+        arguments = ["data", "--username=tests", "--pwfile=password", "--auth=password"]
+        initdb = self.run("initdb", *arguments, "--no-sync", "--no-locale", "--encoding=UTF8")
+        assert initdb.wait() == 0, self.log()
+        self.listen()
 
-            command = [programs / "initdb", "data", "--username=tests", "--pwfile=password"]
-            command += ["--auth=password", "--no-sync", "--no-locale", "--encoding=UTF8"]
-            assert subprocess.run(command, **options).returncode == 0, log.read_text()
-
-            command = [programs / "postgres", "-D", "data", "-h", "127.0.0.1", f"-p{self.port}"]
-            command += ["--unix_socket_directories=", "--fsync=off", "--autovacuum=off"]
-            self.process = subprocess.Popen(command, **options)
-
+    def listen(self):
         def ready():
-            assert self.process.poll() is None, log.read_text()
-            return "ready to accept connections" in log.read_text()
+            assert self.process.poll() is None, self.log()
+            return "ready to accept connections" in self.log()
 
+        arguments = ["-D", "data", "-h", "127.0.0.1", f"-p{self.port}", f"-N{self.max_connections}"]
+        options = ["--unix_socket_directories=", "--fsync=off", "--autovacuum=off"]
+        self.process = self.run("postgres", *arguments, *options)
         wait_for(ready)
+
+    def restart(self, after):
+        self.process.send_signal(signal.SIGINT)  # which ends every session, and then the server
+        self.process.wait()
+        time.sleep(after)
+        self.listen()
+
+    def run(self, program, *arguments):
+        user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
+        with (self.folder / "log").open("w") as log:
+            command = [postgres_folder() / program, *arguments]
+            return subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log, user=user)
+
+    def log(self):
+        return (self.folder / "log").read_text()

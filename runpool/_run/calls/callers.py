@@ -146,7 +146,7 @@ class Callers:
         holder: object = None,
         yields: bool = True,
     ) -> None:
-        """Wait for the grant and begin. If this raises, the job is over and holds nothing.
+        """Wait for the grant and begin, unless the job ends. If this raises, it holds nothing.
 
         For a block, `entered_by` is the code that enters it.
         A bare `async with limit` has no job yet.
@@ -177,6 +177,7 @@ class Callers:
             if (is_back := job.bring_job_back()) is not None:
                 await is_back.wait()
             reraise(job.take_error())
+            return  # its last response has become its value
         if holder is None:
             holder = task
             loop.held.setdefault(task, []).append(job)
@@ -296,7 +297,8 @@ class Callers:
             exchange.job, holder = job, self
         while job.state in NOT_BEGUN:
             await self.begin(job, holder=holder, yields=holder is None)
-            await self.attempt(job, is_guarded=options.timeout is not None)
+            if job.state == RUNNING:
+                await self.attempt(job, is_guarded=options.timeout is not None)
         if job.error is not None:
             reraise(job.take_error())
         return job.value

@@ -23,11 +23,16 @@ from ..._base.errors import JobCancelled, Rejected, is_outcome
 from ..._base.loops import protected
 from ..._checkpoint.store import Store
 from ..job import JobRecord
+from ..responses import error_in
 from ..tasks.pool import Pool
 
-_NO_FAILURE = Rejected | JobCancelled  # which a wrapper inside the job may raise
 _QUICK = 512 << 10  # bytes that the store can go through without holding up the loop
 _LONGEST_READ = 0.005  # seconds for which items are looked up before other tasks may run
+
+
+def _is_failure(error: BaseException) -> bool:
+    """A wrapper inside the job may raise one of these two, though nothing was tried."""
+    return is_outcome(error) and not isinstance(error, Rejected | JobCancelled)
 
 
 class Recorder:
@@ -57,9 +62,9 @@ class Recorder:
         self.wake()
         store, error = self._store, job.error
         try:
-            if job.state == SUCCEEDED:
+            if job.state == SUCCEEDED and (error := error_in(job.value)) is None:
                 store.add_result(job.index, job.value)
-            elif job.state == FAILED and is_outcome(error) and not isinstance(error, _NO_FAILURE):
+            elif job.state in (SUCCEEDED, FAILED) and _is_failure(error):
                 # One that fails as it waits has not had the attempt that it waited for.
                 attempts = max(job.attempt - (job.started is None), 1)
                 store.add_failure(job.index, error, attempts, job.was_suspect)

@@ -24,6 +24,7 @@ from ..._values.events import QueueStatistics, Statistics
 from ..._values.handle import Job
 from ..._values.options import DEFAULT_OPTIONS, JobOptions
 from ..._values.pushback import Adaptive
+from ..._values.retry import Retry
 from ..job import check_job_function, enough_for
 from ..tasks.guard import Guard, new_guard
 from ..tasks.pool import Pool
@@ -53,6 +54,8 @@ class _Evictable:
 
 
 class QueueEngine:
+    retry: Retry | None = None  # for jobs that set none
+
     def __init__(
         self,
         concurrency: float | Adaptive | None,

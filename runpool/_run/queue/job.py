@@ -16,6 +16,7 @@ from ..._base.errors import JobCancelled
 from ..._base.raising import reraise
 from ..._base.waits import Waiters
 from ..._values.handle import Job, Status
+from ..._values.retry import Retry
 from ..job import JobRecord
 from .unreceived import Unreceived
 
@@ -36,6 +37,7 @@ class Owner(Protocol):
 
     awaited: dict[QueueJob, Waiters]
     unreceived: Unreceived
+    retry: Retry | None
 
     def make_up_id(self, job: QueueJob) -> str: ...
 
@@ -89,6 +91,10 @@ class QueueJob(JobRecord, Job[Any]):
         if self.state != RUNNING or self.guard is None or self.guard.deadline == math.inf:
             return None
         return max(self.guard.deadline - self.scheduler.loop.time(), 0)
+
+    @property
+    def retry(self) -> Retry | None:
+        return self.options.retry or self.engine.retry
 
     def cancel(self) -> bool:
         return bool(self.engine.cancel([self], "the job was cancelled"))

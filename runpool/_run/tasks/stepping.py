@@ -29,6 +29,7 @@ from ..._base.errors import WrongResult
 from ..._base.loops import unprotected
 from ..._base.raising import own_frames_dropped
 from ..job import JobRecord, running
+from ..responses import NOT_RESPONSES, is_to_read, read_ahead, read_returned
 from .guard import Guard
 
 _RETURNED = object()  # what `_call_each` yields in place of a request when a job has returned
@@ -139,6 +140,9 @@ def _call_each(job: JobRecord) -> Generator[Any, Any, None]:
         announce((job, job.index))
         call = job.fn(*job.args)
         job.value = yield from (call if type(call) is CoroutineType else awaited(job.fn, call))
+        if type(job.value) not in NOT_RESPONSES and is_to_read(job):
+            yield from read_ahead(job.value)
+            read_returned(job)
         job = yield _RETURNED
 
 

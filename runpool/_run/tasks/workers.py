@@ -11,7 +11,6 @@ from typing import Any
 
 from ..._admission.records import GRANTED, NOT_BEGUN, RUNNING, SUCCEEDED
 from ..._base.loops import Waker, overdue, protected
-from ..._values.retry import Retry
 from ..attempt import finish_raised
 from ..job import JobRecord
 from .reuse import footprint, needs_a_task_each
@@ -28,7 +27,6 @@ class Workers:
 
     def __init__(self, pool: Employer, source: JobSource) -> None:
         self.timeout: float | None = None  # for jobs that set none
-        self.retry: Retry | None = None  # likewise
         # May load the next item into a job that has just returned, and then says True.
         self.reload: Callable[[Any], bool] | None = None
         self.fetch: Fetch | None = None  # see `Steps`
@@ -221,7 +219,7 @@ class _Worker:
         self._guard.stepped = self._guard.awaited = None
         self._reusable = self._reusable and isinstance(error, Exception)
         workers.free += 1
-        retry = None if pool.errors else job.options.retry or workers.retry
+        retry = None if pool.errors else job.retry
         finish_raised(job, error, retry, stopping=not pool.open, then=self._source.feed)
         if not pool.open and job.state in NOT_BEGUN:  # it was lined up for a retry
             pool.scheduler.withdraw_all(pool.submitter, "the work was stopped")
