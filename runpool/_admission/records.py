@@ -92,7 +92,7 @@ class Ticket:
     key: Hashable
     weight: int
     cost: Mapping[str, float] | None
-    items: Sized = (None,)  # that it stands for: more than one if it is a batched call
+    shared: Sized | None = None  # for a batched call: the items that it stands for
     may_wait = True  # false for `slot(wait=False)`, and for a caller that may be shed
     outer: Ticket | None = None  # for a direct call: the job of a map or queue that it is part of
     lends_place = False  # whether that job can only wait while this call does
@@ -291,6 +291,8 @@ class Submitter(Counted):
     """
 
     has_input = False  # whether it is a map with items that it has yet to read
+    # For a map: see `MapRun.has_items_ready`
+    has_items_ready: Callable[[bool], bool] | None = None
     maps_a_wrapper = False  # whether each of its jobs is just a call of another limiter
     is_direct = False  # whether its tickets are those of callers, in no map or queue of its own
 

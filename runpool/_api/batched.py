@@ -73,7 +73,7 @@ def batched(
 
     Args:
         fn: An async function of a list. It returns a result for each item, in order, or None for
-            all. An exception among the results fails only its item.
+            all. An exception among the results is an attempt of its item alone.
         size: The most items in a call.
         wait: Seconds for which a batch that is not full waits for more.
         concurrency: The most calls at once. By default the limiter's cap, else 32.
@@ -83,7 +83,7 @@ def batched(
             costs the sum.
         max_cost: The most that a call may cost, such as ``{"tokens": 8000}``.
         timeout: Seconds for each attempt at a call.
-        retry: A `Retry`, for calls.
+        retry: A `Retry`, for calls, and for items that have an exception among the results.
         split: True, an exception type, a tuple of them or a predicate. A call that fails so is
             halved, and again, until the bad items are alone. Good items are then sent twice.
     """

@@ -4,10 +4,10 @@ The floors above use only the names here. `on_failure` is the one door for a fai
 place to start reading. Starts and successes come in through `Pushback`, the scheduler's listener.
 """
 
-from .failures import Failures, failures_of, is_suspect, start_as_suspect
+from .failures import Failures, carry_on, failures_of, is_suspect, start_as_suspect
 from .outage.timing import READ_AHEAD
 from .pushback import Pushback, pushback_of
-from .verdict import Failure, Verdict, is_final, on_failure
+from .verdict import Failure, Verdict, is_final, on_failure, pause_for
 
 __all__ = [
     "READ_AHEAD",
@@ -15,10 +15,12 @@ __all__ = [
     "Failures",
     "Pushback",
     "Verdict",
+    "carry_on",
     "failures_of",
     "is_final",
     "is_suspect",
     "on_failure",
+    "pause_for",
     "pushback_of",
     "start_as_suspect",
 ]

@@ -38,6 +38,7 @@ class Failure(NamedTuple):
     # A transport's reading holds whatever an `on` says, since the user has never seen its errors.
     is_from_transport: bool = False
     request: Failures | None = None  # if the job has failed of its own request: that request's
+    is_split: bool = False  # for a batched call: an item may be to blame, so no limit is lowered
 
 
 @dataclass(slots=True)
@@ -67,17 +68,29 @@ def on_failure(scheduler: Scheduler, ticket: Ticket, failure: Failure) -> Verdic
     return case.verdict
 
 
+def pause_for(scheduler: Scheduler, ticket: Ticket, asked: list[RetryAfter]) -> None:
+    """A batched call has succeeded, but the server has refused some of its items."""
+    if asked and (wait := max(each.seconds for each in asked)) <= LONGEST_PAUSE:
+        for each in asked:
+            vars(each)["_paused_a_limiter"] = not scheduler.private
+        scheduler.listen()
+        if (pushback := pushback_of(scheduler)) is not None:
+            pushback.paused(ticket, wait)
+        scheduler.controls.pause(wait, ticket.key)
+
+
 class _Case:
     """One failure, while it is being decided. The verdict is FAILED until a step says otherwise."""
 
     __slots__ = (
-        "_asked", "_error", "_is_from_transport", "_now", "_reading", "_request", "_retry",
+        "_asked", "_error", "_failure", "_now", "_reading", "_request", "_retry",
         "_scheduler", "_ticket", "verdict",
     )  # fmt: skip
 
     def __init__(self, scheduler: Scheduler, ticket: Ticket, failure: Failure) -> None:
         self._scheduler, self._ticket, self._now = scheduler, ticket, scheduler.clock.now()
-        self._error, self._reading, self._retry, self._is_from_transport, self._request = failure
+        self._error, self._reading, self._retry = failure.error, failure.reading, failure.retry
+        self._request, self._failure = failure.request, failure
         self._asked = retry_afters(failure.error)
         self.verdict = Verdict(FAILED, failure.error, keeps_place=bool(self._asked))
 
@@ -142,11 +155,11 @@ class _Case:
         if wait is not None and wait > LONGEST_PAUSE:
             return Trouble([], None, pauses, ban=wait)
         ban = NO_CREDIT_LASTS if reading.meaning is Meaning.NO_CREDIT else 0
-        return Trouble(tunings or [], wait, pauses, ban)
+        return Trouble([] if self._failure.is_split else tunings or [], wait, pauses, ban)
 
     def _is_sure(self) -> bool:
         """Whether a transport has taken the failure for the server's."""
-        was_read = self._is_from_transport or self._request is not None
+        was_read = self._failure.is_from_transport or self._request is not None
         return was_read and is_overload(None, self._error, self._reading)
 
     # Not the server's

@@ -8,7 +8,6 @@ end with it, the response is its value after all: see `Ticket.stand_in`.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -18,7 +17,7 @@ from .._base.errors import ResponseError
 from .._base.raising import shortened
 from .._base.replies.reading import Reply, read_reply
 from .._base.replies.services import IDEMPOTENT, PUSHBACK, Meaning
-from .._base.replies.shapes import attribute, reply_of
+from .._base.replies.shapes import attribute, reply_of, status_of
 from .._checkpoint.job.ownership import Ownership
 from .._pushback import pushback_of
 from .job import JobRecord, running
@@ -64,7 +63,7 @@ def check_response(response: R) -> R:
 
 def _unwrapped(response: Any) -> Any:
     """An SDK's raw response holds that of its HTTP client."""
-    inner = None if isinstance(response, Mapping) else attribute(response, "http_response")
+    inner = attribute(response, "http_response")
     return response if inner is None else inner
 
 
@@ -86,7 +85,9 @@ def _tell_quotas(reply: Reply, job: JobRecord, index: int | None) -> None:
 def is_response(value: object) -> bool:
     """Whether it is a library's response, as a client gets one. A server's cannot be read."""
     kind = type(value)
-    if kind not in _responses and kind not in NOT_RESPONSES:
+    if kind in _responses:
+        return True
+    if kind not in NOT_RESPONSES:
         is_named_so = any("Response" in each.__name__ for each in kind.__mro__)
         members = {name for each in kind.__mro__ for name in vars(each)}
         is_clients = not members.isdisjoint({"raise_for_status", "read", "http_request"})
@@ -104,7 +105,8 @@ def _is_librarys(kind: type) -> bool:
 
 def error_in(value: object) -> ResponseError | None:
     """If a result is a refusal or the server's trouble, an error that says so."""
-    reply = reply_of(_unwrapped(value)) if is_response(value) else None
+    is_error = is_response(value) and (status_of(_unwrapped(value)) or 0) >= 400
+    reply = reply_of(_unwrapped(value)) if is_error else None
     if reply is None or read_reply(reply).meaning not in PUSHBACK:
         return None
     return _error_for(value, reply)
@@ -118,7 +120,10 @@ def is_to_read(job: JobRecord) -> bool:
     would_retry = retry is not None and retry.on is None
     if not would_retry and not (pushback is not None and pushback.understands_http(job)):
         return False
-    extensions = attribute(_unwrapped(job.value), "extensions")
+    inner = _unwrapped(job.value)
+    if pushback is None and (status_of(inner) or 0) < 400:  # nobody wants its quotas
+        return False
+    extensions = attribute(inner, "extensions")
     return not (isinstance(extensions, dict) and READ_BY_TRANSPORT in extensions)
 
 

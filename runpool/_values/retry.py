@@ -11,12 +11,13 @@ from .._base import checks
 from .._base.checks import Seconds
 from .._base.errors import Aborted, Deadlock, JobCancelled, Misuse, Rejected, RetryAfter
 from .._base.raising import leaves
-from .._base.replies.errors import read_error
 from .._base.replies.reading import Reading
 from .._base.replies.services import PUSHBACK, Meaning
 
 LONGEST_PAUSE = 3600.0
 LONGEST_PLAIN_WAIT = 60.0  # that a reply may name, for a job that nothing but a `Retry` looks after
+
+_NOT_AN_ITEMS = (200, 408, 502, 503, 504, 522, 524, 529)  # 200 is that of an overloaded stream
 
 On: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
 Backoff: TypeAlias = Callable[[int, Exception], Seconds]
@@ -129,15 +130,24 @@ def is_overload(on: On | None, error: Exception, reading: Reading) -> bool:
     return not _is_ours(error) and _matches(on, error, TimeoutError)
 
 
-def is_to_split(split: On, error: Exception) -> bool:
-    """Whether `split` takes `error` for an item's fault, as a timeout, outage or 401 never is."""
-    inside = leaves(error)
-    if _is_ours(error) or any(isinstance(e, TimeoutError | RetryAfter | Rejected) for e in inside):
+def is_to_split(split: On, error: Exception, reading: Reading, is_named_by_on: bool) -> bool:
+    """A predicate is obeyed. For a type, the error must be one that an item could have caused."""
+    if _is_ours(error):
         return False
-    for reading in map(read_error, inside):
-        if is_overload(None, error, reading) or (reading.reply and reading.reply.status == 401):
+    if isinstance(split, type | tuple):
+        is_turned_away = any(isinstance(each, RetryAfter | Rejected) for each in leaves(error))
+        may_be_items = all(map(_may_be_items, reading.members or [reading]))
+        if is_turned_away or is_named_by_on or not may_be_items:
             return False
     return _matches(split, error, ())
+
+
+def _may_be_items(reading: Reading) -> bool:
+    """A server may well answer 500 to one bad item. A gateway's errors say that it saw none."""
+    status = None if reading.reply is None else reading.reply.status
+    if reading.meaning is Meaning.TROUBLE:
+        return reading.is_reply and status not in _NOT_AN_ITEMS
+    return reading.meaning not in PUSHBACK and status != 401
 
 
 def delay_after(

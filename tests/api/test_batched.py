@@ -10,11 +10,10 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
-import httpx
 import numpy
 import pandas
 import pytest
-from batch_calls import Calls, gather
+from batch_calls import Calls, gather, status
 from helpers import background, idle
 from loops import now, settle
 
@@ -358,11 +357,6 @@ async def test_only_a_lone_item_uses_up_retries(clock):
     calls = Calls(bad={0})
     await gather(batched(calls, 4, split=True, retry=Retry(3)), range(4))
     assert sorted(calls.sizes) == [1, 1, 1, 1, 2, 2, 4]
-
-
-def status(code):
-    request = httpx.Request("POST", "http://127.0.0.1/")
-    return httpx.HTTPStatusError("", request=request, response=httpx.Response(code))
 
 
 @pytest.mark.parametrize(

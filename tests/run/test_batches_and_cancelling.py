@@ -1,6 +1,7 @@
 """Whoever leaves a batch, and whenever, the others get their own results."""
 
 import asyncio
+import math
 
 import anyio
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from loops import BACKENDS, now, run, settle, task_count
 from sweep import WAYS, cancel_after, sweep
 
-from runpool import Limiter, Rate, Retry, batched, map_concurrent, map_settled
+from runpool import Adaptive, Breaker, Limiter, Rate, Retry, batched, map_concurrent, map_settled
 
 SCENES = {
     "a full batch": lambda: (Calls(), {"size": 4}),
@@ -19,6 +20,10 @@ SCENES = {
     "in line for a slot": lambda: (Calls(), {"size": 2, "concurrency": 1}),
     "under a rate": lambda: (Calls(seconds=0), {"size": 2, "limiter": Limiter(rate=Rate(1))}),
     "a split": lambda: (Calls(seconds=0.3, bad={2}), {"size": 4, "split": True, "concurrency": 1}),
+    "an item that backs off": lambda: (
+        Calls(seconds=0.3, busy={0: 1, 2: 2}),
+        {"size": 2, "wait": 0.2, "retry": Retry(3, backoff=0.6, jitter=False)},
+    ),
     "a retry": lambda: (
         Calls(seconds=0.3, bad={2}),
         {"size": 2, "retry": Retry(2, backoff=0.6, jitter=False)},
@@ -238,3 +243,48 @@ def test_each_item_gets_its_own_result_once(backend, plans, size, wait, slots, q
             assert outcomes[item] == -item
         else:
             assert outcomes[item] == "a bad item" and (is_bad or not split)
+
+
+FAILING_ITEMS = st.tuples(
+    st.sampled_from([0, 0, 0, 0.3, 1, 4]),  # how long its job takes to make the call
+    st.sampled_from([0, 0, 0, 1, 2, 3, math.inf]),  # how many times it is turned away
+    st.sampled_from([False] * 7 + [True]),  # whether it fails its whole call
+)
+LIMITERS = {
+    "plain": lambda: Limiter(2),
+    "adaptive": lambda: Limiter(Adaptive()),
+    "breaker": lambda: Limiter(2, breaker=Breaker()),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@given(
+    plans=st.lists(FAILING_ITEMS, max_size=30),
+    size=st.integers(1, 8),
+    attempts=st.integers(1, 4),
+    kind=st.sampled_from(list(LIMITERS)),
+    outage=st.sampled_from([(0, 0), (0, 3), (1.5, 6), (2.5, 25)]),
+)
+def test_items_that_fail_for_a_while(backend, plans, size, attempts, kind, outage):
+    async def job(item):
+        await anyio.sleep(plans[item][0])
+        return await one(item)
+
+    calls = Calls(
+        busy={item: plan[1] for item, plan in enumerate(plans)},
+        bad=[item for item, plan in enumerate(plans) if plan[2]],
+        is_down=lambda: outage[0] < now() < outage[1],
+    )
+    limit, retry = LIMITERS[kind](), Retry(attempts, jitter=False)
+    one = batched(calls, size, wait=0.5, limiter=limit, retry=retry, split=ValueError)
+    outcomes = run(backend, lambda: map_settled(job, range(len(plans)), concurrency=30))
+
+    assert idle(limit) and len(calls.served) == len(set(calls.served))
+    is_outage_free = outage == (0, 0) or (kind != "plain" and attempts > 1)
+    for item, (_, refusals, is_bad) in enumerate(plans):
+        assert calls.answered.count(item) <= attempts
+        assert getattr(outcomes[item], "value", None) == (-item if item in calls.served else None)
+        if is_outage_free:
+            assert (item in calls.served) == (refusals < attempts and not is_bad)
+        if kind == "plain" and not calls.bad:
+            assert calls.items.count(item) <= attempts

@@ -1,14 +1,28 @@
 """For the tests of `batched`."""
 
+from collections import Counter
+
 import anyio
+import httpx
 from loops import now
 
 
-class Calls:
-    """A function of a list, which negates each item and records each call."""
+def status(code):
+    request = httpx.Request("POST", "http://127.0.0.1/")
+    return httpx.HTTPStatusError("", request=request, response=httpx.Response(code))
 
-    def __init__(self, seconds=1, bad=()):
+
+class Calls:
+    """A function of a list, which negates each item and records each call.
+
+    A `bad` item fails its whole call. `busy` says how many times an item gets an `error` in its
+    place. While `is_down()`, each call fails with a 503.
+    """
+
+    def __init__(self, seconds=1, bad=(), busy=(), error=OSError, is_down=lambda: False):
         self.seconds, self.bad = seconds, set(bad)
+        self.busy, self.error, self.is_down = Counter(dict(busy)), error, is_down
+        self.answered, self.served = [], []  # the items of calls outside outages, and successes
         self.batches, self.times = [], []
         self.running = self.peak = 0
 
@@ -21,9 +35,19 @@ class Calls:
             await anyio.sleep(self.seconds() if callable(self.seconds) else self.seconds)
         finally:
             self.running -= 1
+        if self.is_down():
+            raise status(503)
         if self.bad.intersection(items):
             raise ValueError("a bad item")
-        return [-item for item in items]
+        return [self.result_for(item) for item in items]
+
+    def result_for(self, item):
+        self.answered.append(item)
+        if self.busy[item]:
+            self.busy[item] -= 1
+            return self.error()
+        self.served.append(item)
+        return -item
 
     @property
     def sizes(self):

@@ -25,7 +25,7 @@ from typing import Any
 
 from .reading import UNKNOWN, Reading, read_reply
 from .services import CLASSES, GRPC_TROUBLE, PROXY_WANTS_A_LOGIN, Meaning
-from .shapes import attribute, reply_in, stored_in
+from .shapes import CARRIERS, attribute, reply_in
 
 MOST_CAUSES = 12  # an SDK, httpx, httpcore and anyio each wrap an error once or twice
 _MOST_HELD = 50  # errors that are looked at within another
@@ -33,6 +33,7 @@ _LONGEST_TEXT = 1000
 
 _WORDS = re.compile(r"connect|timed?_?out|unavailable|overload|busy|throttl|rate_?limit", re.I)
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_GRPC_SILENCE = ("UNAVAILABLE", "DEADLINE_EXCEEDED")  # which the client says for itself
 _SQL_TROUBLE = ("08", "53", "57")  # SQLSTATE's classes: connection, resources, and intervention
 _MISTAKES = (NameError, AttributeError, TypeError, LookupError)  # in a handler, of whatever error
 
@@ -47,12 +48,12 @@ def read_error(error: BaseException) -> Reading:
 
 def _read_with_causes(error: BaseException) -> Reading:
     reading = UNKNOWN
-    for each in _chain(error, "__cause__"):
+    for each in _chain(error):
         if (found := _read_one(each)) is not None:
             if _says_enough(found):
                 return found
             reading = found
-    is_like_trouble = any(map(_looks_like_trouble, _chain(error, "__cause__")))
+    is_like_trouble = any(map(_looks_like_trouble, _chain(error)))
     return Reading(Meaning.LIKE_TROUBLE) if is_like_trouble else reading
 
 
@@ -69,24 +70,32 @@ def _read_group(group: BaseExceptionGroup[Any]) -> Reading:
     return Reading.of_group(members)
 
 
-def _chain(error: Any, *links: str) -> Iterator[Any]:
+def _chain(error: Any, or_context: bool = False) -> Iterator[Any]:
     for _ in range(MOST_CAUSES):  # they may lead in a circle
         yield error
-        found = (vars(BaseException)[link].__get__(error) for link in links)
-        if (error := next((each for each in found if each is not None), None)) is None:
+        cause = error.__cause__
+        if (error := error.__context__ if cause is None and or_context else cause) is None:
             return
 
 
 def _read_one(error: Any) -> Reading | None:
     """None if it says nothing."""
     meaning = _listed_meaning(error.__class__)
-    if (status := _grpc_status(error)) is not None:
+    may_have_status = _has_carriers(error.__class__) or not CARRIERS.isdisjoint(vars(error))
+    if may_have_status and (status := _grpc_status(error)) is not None:
         return _read_grpc(status, error)
-    reply = reply_in(error)
+    reply = reply_in(error) if may_have_status else None
     reading = None if reply is None else read_reply(reply)
     if meaning is None or (reading is not None and _says_enough(reading)):
         return reading
     return Reading(_why_it_failed(error) if meaning is Meaning.TROUBLE else meaning)
+
+
+@functools.lru_cache(256)
+def _has_carriers(kind: Any) -> bool:
+    """Most errors have none, and to ask for each in turn would double the cost of a failure."""
+    names = {name for each in kind.__mro__ for name in vars(each)}
+    return "__getattr__" in names or not CARRIERS.isdisjoint(names)
 
 
 @functools.lru_cache(256)
@@ -97,7 +106,7 @@ def _listed_meaning(kind: Any) -> Meaning | None:
 
 def _why_it_failed(error: BaseException) -> Meaning:
     """Clients report a bad certificate as any other failure to connect, so look at its causes."""
-    for each in _chain(error, "__cause__", "__context__"):
+    for each in _chain(error, or_context=True):
         meaning = _listed_meaning(each.__class__)
         if meaning is not None and meaning is not Meaning.TROUBLE:
             return meaning
@@ -132,7 +141,7 @@ def _read_grpc(status: str, error: BaseException) -> Reading:
     if status == "RESOURCE_EXHAUSTED" and "larger than max" not in _text_of(error):
         return Reading(Meaning.REFUSAL)
     if status in GRPC_TROUBLE:
-        return Reading(Meaning.TROUBLE)
+        return Reading(Meaning.TROUBLE, is_reply=status not in _GRPC_SILENCE)
     return Reading(Meaning.BAD_ITEM, is_reply=True)
 
 
@@ -163,12 +172,11 @@ def _is_unreachable(error: BaseException) -> bool:
 
 def _errors_in(error: BaseException) -> Iterator[Any]:
     """Its context, arguments and attributes that are errors, and theirs. This may never end."""
-    pending = [error]
+    pending: list[Any] = [error]
     for each in pending:
-        arguments = vars(BaseException)["args"].__get__(each)[:_MOST_HELD]
         members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-        links = [vars(BaseException)[name].__get__(each) for name in ("__cause__", "__context__")]
-        for value in (*links, *arguments, *members, *stored_in(each).values()):
+        links = each.__cause__, each.__context__
+        for value in (*links, *each.args[:_MOST_HELD], *members, *vars(each).values()):
             if issubclass(type(value), BaseException):
                 pending.append(value)
                 yield value

@@ -19,6 +19,8 @@ PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 _STATUSES = ("status_code", "status", "http_status")
 _RESPONSES = ("response", "http_response", "raw_response", "resp", "meta")
 _BODIES = ("body", "json_body", "details", "data", "content", "text")
+# An error that has none of these has no status.
+CARRIERS = frozenset({*_STATUSES, *_RESPONSES, "code", "grpc_status_code", "body"})
 
 
 def attribute(holder: object, name: str) -> Any:
@@ -40,7 +42,7 @@ def reply_of(response: Any) -> Reply | None:
     """None unless it has a status and headers."""
     if isinstance(response, Mapping):
         return _reply_of_botocore(response)
-    status, headers = _status_of(response), _headers_of(response)
+    status, headers = status_of(response), _headers_of(response)
     if status is None or headers is None:
         return None
     return Reply(status, headers, _body_of(response) if status >= 400 else "", _origin_of(response))
@@ -54,7 +56,7 @@ def reply_in(error: BaseException) -> Reply | None:
         if isinstance(each, Mapping) and (reply := _reply_of_botocore(each)) is not None:
             return reply
     headers = _first(map(_headers_of, holders))
-    status = _first(map(_status_of, holders))
+    status = _first(map(status_of, holders))
     # Alone, a `code` may be anything: SMTP has a 450, and so has MongoDB.
     if status is None and (headers is not None or "response" in stored_in(error)):
         status = _as_status(attribute(error, "code"))
@@ -71,8 +73,11 @@ def _first(values: Iterator[T | None]) -> T | None:
     return next((each for each in values if each is not None), None)
 
 
-def _status_of(holder: object) -> int | None:
-    return _first(_as_status(attribute(holder, name)) for name in _STATUSES)
+def status_of(holder: object) -> int | None:
+    for name in _STATUSES:
+        if (status := _as_status(attribute(holder, name))) is not None:
+            return status
+    return None
 
 
 def _as_status(value: object) -> int | None:

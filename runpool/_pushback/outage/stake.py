@@ -24,7 +24,7 @@ def shares_of(
         if ticket.key_state is not None and is_suspect_key(ticket.key_state):
             suspect_keys.add(ticket.key_state)
         elif is_worth_waiting_for(ticket):
-            shares += len(ticket.items)
+            shares += 1 if ticket.shared is None else len(ticket.shared)
         if shares + len(suspect_keys) >= enough:
             break
     return shares + len(suspect_keys)

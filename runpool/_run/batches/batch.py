@@ -8,32 +8,34 @@ and that must not harm the others:
   batch keeps its place in line.
 - An attempt cannot be handed over. It runs in a shielded child of the host's task, since on asyncio
   no shield in the task itself would stop `task.cancel()`. A cancelled host waits for that child.
+  If the attempt has sent nothing yet, it is cancelled, and the others begin it again.
 - The last caller to leave cancels the job.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextvars import copy_context
-from types import TracebackType
 from typing import Any, Protocol
 
 import anyio
 
-from ..._admission.records import ENDED, FAILED, GRANTED, NOT_BEGUN, PENDING, SUCCEEDED
+from ..._admission.records import CANCELLED, ENDED, FAILED, GRANTED, NOT_BEGUN, PENDING, SUCCEEDED
 from ..._admission.scheduler import Scheduler
-from ..._base import checks, waits
+from ..._base import waits
 from ..._base.errors import JobCancelled
-from ..._base.loops import Task, Waker, protected
+from ..._base.loops import Waker, protected
 from ..._base.raising import reraise, stray
 from ..._pushback import is_suspect
 from ..._values.options import JobOptions
-from ..._values.retry import On, is_to_split
-from ..attempt import is_counted_as_trouble
+from ..._values.retry import On
 from ..calls.call import Call
 from ..calls.callers import Callers
 from ..job import JobRecord, running
-from ..tasks.stepping import awaited
+from .items import Caller, History, total_cost
+from .sending import Sending
+
+_SHORTEST_WAIT = 0.001  # seconds between looks at a map that is still reading
 
 
 class Owner(Protocol):
@@ -54,32 +56,6 @@ class Owner(Protocol):
     def refit(self, job: JobRecord | None) -> None: ...
 
 
-class Caller:
-    __slots__ = (
-        "batch", "cost", "error", "inside", "item", "own_task", "traceback", "value", "waker",
-    )  # fmt: skip
-
-    batch: Batch | None  # None once it has its answer, or has left
-    item: object
-    cost: Mapping[str, float] | None
-    own_task: Task
-    inside: tuple[JobRecord, int | None] | None  # the job that it calls from, if any
-    waker: Waker
-    value: Any
-    error: BaseException | None
-    traceback: TracebackType | None  # of `error` as first raised: other callers may raise it too
-
-    def forget_wait(self) -> None:
-        """It is being cancelled, and so is part of no deadlock."""
-        if self.batch is not None:
-            self.batch.loop.waits.pop(self.own_task, None)
-
-    def take_error(self) -> BaseException:
-        assert self.error is not None
-        error, self.error = self.error, None
-        return BaseException.with_traceback(error, self.traceback)
-
-
 class Batch:
     def __init__(
         self,
@@ -97,20 +73,25 @@ class Batch:
         self.callers: dict[Caller, None] = {}
         self._batcher, self._scheduler = batcher, batcher.scheduler
         self.loop = batcher.scheduler.loop
-        self._ready_at = self._scheduler.clock.now() + wait
+        self._wait, self._ready_at = wait, self._scheduler.clock.now() + wait
         self._ahead, self._behind = ahead, None
         if ahead is not None:
             ahead._behind = self
         self._host: Caller | None = None
         self._job: Call | None = None  # once it is ready
-        self._sent: list[Caller] = []  # those whose items were in the latest attempt
-        self._is_attempting = self._is_to_split = self._is_over = False
+        self._sending = Sending(batcher.fn, batcher.split, self.callers, None)
+        self._requests_before = 0  # that the job had made, as its latest attempt began
+        self._size_before = 0  # as its timer was last set
+        self._is_attempting = self._is_to_resend = self._is_over = False
 
     # Filling
 
-    def add(self, item: object, cost: Mapping[str, float] | None) -> Caller:
+    def add(
+        self, item: object, cost: Mapping[str, float] | None, history: History | None
+    ) -> Caller:
         caller, loop = Caller(), self.loop
-        caller.item, caller.cost, caller.error = item, cost, None
+        caller.item, caller.cost, caller.history, caller.loop = item, cost, history, loop
+        caller.error = caller.delay = None
         caller.own_task, caller.inside = loop.task(), running.get()
         caller.waker = loop.waker(caller.forget_wait if caller.own_task in loop.held else None)
         caller.batch, self.callers[caller] = self, None
@@ -150,7 +131,7 @@ class Batch:
             options.cost = self._charge_for(self._cost)
             self._host.waker.wake()
             self._job = self._batcher.callers.submit(options, True, self._call)
-            self._job.items = self.callers
+            self._job.shared = self._sending
             if self.loop.waits and not self._can_finish(waits.Search(self.loop)):
                 waits.review(self.loop, [each.own_task for each in self.callers])
 
@@ -178,7 +159,7 @@ class Batch:
             with anyio.CancelScope(deadline=clock.deadline(self._ready_at)) as timer:
                 await host.waker.wait()
             if timer.cancelled_caught:
-                self._submit()
+                self._time_is_up(host)
             return
         job.waker = host.waker
         await self._batcher.callers.wait_for_grant(job, host.own_task)
@@ -187,6 +168,17 @@ class Batch:
             await self._attempt_in_child(host, job)
         else:
             self._settle()
+
+    def _time_is_up(self, host: Caller) -> None:
+        """To read a large batch from a list takes longer than `wait`, which is for slow inputs."""
+        has_grown, self._size_before = len(self.callers) > self._size_before, len(self.callers)
+        job = None if host.inside is None else host.inside[0].in_map_or_queue
+        is_here = job is not None and job.scheduler.loop is self.loop
+        has_items_ready = job.submitter.has_items_ready if job and is_here else None
+        if has_items_ready is not None and has_items_ready(has_grown):
+            self._ready_at = self._scheduler.clock.now() + max(self._wait, _SHORTEST_WAIT)
+        else:
+            self._submit()
 
     async def _attempt_in_child(self, host: Caller, job: Call) -> None:
         cancellation = None
@@ -208,16 +200,27 @@ class Batch:
                     cancellation = error  # raised below, or it would come out in a group
                     tasks.cancel_scope.shield = True  # this wait is no clean-up that has overrun
                     self.leave(host)
+                    self._resend_if_unsent(job)
             reraise(cancellation)
         finally:
             self._is_attempting, cancellation = False, None
-            # A call that fails as its last caller cancels it has nobody else to tell.
-            unheard = job.take_error() if job.state == FAILED and not self.callers else None
+            # A call that fails as its last caller cancels it has nobody else to tell. But an error
+            # that would have been split may be that of any one item.
+            is_unheard = job.state == FAILED and not self.callers and not self._sending.is_to_split
+            unheard = job.take_error() if is_unheard else None
             if job.state in PENDING and self._cost and self.callers:
-                self._set_cost(_sum(self.callers))  # the next attempt is without those who left
+                # The next attempt is without those who left.
+                self._set_cost(total_cost(self.callers))
             self._batcher.refit(job.outer)
             self._settle()
             reraise(unheard)
+
+    def _resend_if_unsent(self, job: Call) -> None:
+        """A host waits for its attempt, but not for one that is only in a transport's line."""
+        link = job.link
+        if self.callers and link is not None and link.is_only_waiting(self._requests_before):
+            self._is_to_resend = True
+            job.interrupt(JobCancelled("the batch has a new host"))
 
     @protected
     async def _attempt(self, job: Call, host: Waker, ended: list[bool]) -> None:
@@ -233,21 +236,12 @@ class Batch:
                 ended.append(True)
                 host.wake()
 
-    async def _call(self) -> list[Any]:
+    async def _call(self) -> None:
         """The job's function."""
-        batcher, job = self._batcher, self._job
-        assert job is not None
+        assert self._job is not None
         self._stop_filling()
-        self._sent = sent = list(self.callers)
-        try:
-            results = await awaited(batcher.fn, batcher.fn([each.item for each in sent]))
-        except Exception as error:
-            split = batcher.split if len(sent) > 1 else None
-            if split and not is_counted_as_trouble(job, error) and is_to_split(split, error):
-                self._is_to_split, job.options.retry = True, None  # its halves are its retry
-            raise
-        job.options.retry = None  # the call has had its effects
-        return _one_for_each(results, len(sent), batcher.fn)
+        self._requests_before = 0 if self._job.link is None else self._job.link.requests_made
+        await self._sending.send(self._job)
 
     def _stop_filling(self) -> None:
         self._batcher.batch_closed(self)
@@ -297,32 +291,40 @@ class Batch:
         finally:
             if job is not None:
                 job.fn = job.value = job.error = job.context = job.guard = None
-                job.items = ()
-            self._sent = []
+                job.shared = None
+            self._sending.forget()
             self._batcher.batch_ended()
 
     def _answer(self, job: Call) -> None:
-        callers, self.callers = list(self.callers), {}
-        if job.state == SUCCEEDED:
-            for caller, result in zip(self._sent, job.value, strict=True):
+        callers, self.callers, sending = list(self.callers), {}, self._sending
+        if self._is_to_resend and job.state == CANCELLED:
+            self._part(callers)._submit()
+        elif sending.is_to_split and isinstance(job.error, Exception):
+            middle = (len(callers) + 1) // 2
+            for half in [self._part(each) for each in (callers[:middle], callers[middle:]) if each]:
+                half._submit()
+        elif job.state == SUCCEEDED and sending.results is not None:
+            for caller, result in zip(sending.sent, sending.results, strict=True):
                 if caller.batch is self:
                     caller.batch, caller.value = None, result
                     caller.waker.wake()
                     if isinstance(result, BaseException):
                         self._fail(caller, result)
-        elif self._is_to_split and isinstance(job.error, Exception):
-            middle = (len(callers) + 1) // 2
-            halves = [self._half(half) for half in (callers[:middle], callers[middle:]) if half]
-            for half in halves:
-                half._submit()
         else:
-            error = job.error
-            for caller in callers:
-                self._fail(
-                    caller, JobCancelled("its batch was stopped") if error is None else error
-                )
-                if not isinstance(error, Exception):  # such as SystemExit, which one caller gets
-                    error = None
+            self._fail_all(job, callers)
+
+    def _fail_all(self, job: Call, callers: list[Caller]) -> None:
+        error, sending = job.error, self._sending
+        # If the server has turned each item away, each has an error of its own.
+        is_one_of_those = any(each is error for each in sending.results or ())
+        own = dict(zip(sending.sent, sending.results or (), strict=True)) if is_one_of_those else {}
+        for caller in callers:
+            shared = JobCancelled("its batch was stopped") if error is None else error
+            self._fail(caller, own.get(caller, shared))
+            if job.state == FAILED and sending.may_go_again(job, caller):
+                caller.delay = 0
+            if not isinstance(error, Exception):  # such as SystemExit, which one caller gets
+                error = None
 
     def _fail(self, caller: Caller, error: BaseException) -> None:
         if isinstance(error, self.loop.cancelled):
@@ -330,36 +332,12 @@ class Batch:
         caller.batch, caller.error, caller.traceback = None, error, error.__traceback__
         caller.waker.wake()
 
-    def _half(self, callers: list[Caller]) -> Batch:
-        half = Batch(self._batcher, self.key, self.bounds, _sum(callers), 0, None)
-        half.callers, half._host = dict.fromkeys(callers), callers[0]
+    def _part(self, callers: list[Caller]) -> Batch:
+        """A new batch for some of its callers."""
+        part = Batch(self._batcher, self.key, self.bounds, total_cost(callers), 0, None)
+        part.callers.update(dict.fromkeys(callers))
+        part._host, part._sending.split_from = callers[0], self._sending.split_from
         for caller in callers:
-            caller.batch = half
+            caller.batch = part
             caller.waker.wake()
-        return half
-
-
-def _sum(callers: Iterable[Caller]) -> dict[str, float]:
-    total: dict[str, float] = {}
-    for caller in callers:
-        for unit, amount in (caller.cost or {}).items():
-            total[unit] = total.get(unit, 0) + amount
-    return total
-
-
-def _one_for_each(results: Any, count: int, fn: object) -> list[Any]:
-    if results is None:
-        return [None] * count
-    # Going through any of these gives something other than the results, in order.
-    is_misleading = isinstance(results, str | bytes | Mapping | Set) or checks.is_table(results)
-    if is_misleading or not isinstance(results, Iterable):
-        raise TypeError(
-            f"{checks.name_of(fn)} must return a list with a result for each item, or None, "
-            f"but it returned {type(results).__name__}"
-        )
-    if len(found := list(results)) != count:
-        raise ValueError(
-            f"{checks.name_of(fn)} was given {count} item(s) and returned {len(found)} result(s): "
-            "it must return one for each, in order. To fail one item, put an exception in its place"
-        )
-    return found
+        return part

@@ -9,6 +9,8 @@ import math
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any
 
+import anyio
+
 from ..._base import checks
 from ..._base.loops import protected
 from ..._base.raising import reraise
@@ -18,7 +20,10 @@ from ..._values.retry import On
 from ..calls.callers import Callers
 from ..job import JobRecord, enough_for
 from ..maps.map_run import MOST_WAITING, MOST_WAITING_WITH_KEYS
-from .batch import Batch, Caller
+from .batch import Batch
+from .items import Caller, History
+
+MOST_ITEMS = 10_000  # that a map holds unless someone gives a `concurrency`: each is a task
 
 
 class Batcher:
@@ -44,25 +49,30 @@ class Batcher:
 
     @protected
     async def call(self, item: object) -> Any:
-        caller = self._join(item)
-        try:
-            while (batch := caller.batch) is not None:
-                await batch.wait(caller)
-        except BaseException:
-            if caller.batch is not None:
-                caller.batch.leave(caller)
-            raise
-        finally:
-            if (waits := self.scheduler.loop.waits) and caller.own_task in waits:
-                del waits[caller.own_task]
-            # A worker is not used again while anything refers to its task.
-            caller.own_task = None
-            del caller.waker
-        if caller.error is not None:
-            reraise(caller.take_error())
-        return caller.value
+        history = None
+        while True:
+            caller = self._join(item, history)
+            try:
+                while (batch := caller.batch) is not None:
+                    await batch.wait(caller)
+            except BaseException:
+                if caller.batch is not None:
+                    caller.batch.leave(caller)
+                raise
+            finally:
+                if (waits := caller.loop.waits) and caller.own_task in waits:
+                    del waits[caller.own_task]
+                # A worker is not used again while anything refers to its task.
+                caller.own_task = None
+                del caller.waker
+            if caller.error is None:
+                return caller.value
+            if caller.delay is None:
+                reraise(caller.take_error())
+            history, caller.error, caller.value = caller.history, None, None
+            await anyio.sleep(caller.delay or 0)  # it is in no batch, and holds nothing
 
-    def _join(self, item: object) -> Caller:
+    def _join(self, item: object, history: History | None) -> Caller:
         """If the item's key or cost is at fault, this raises, and no batch has been touched."""
         options = self.options
         key, cost = options.key, options.cost
@@ -89,7 +99,7 @@ class Batcher:
         if batch is None:
             batch = Batch(self, key, bounds, cost, self._wait, ahead)
             self._filling[key] = batch
-        caller = batch.add(item, cost)
+        caller = batch.add(item, cost, history)
         if len(batch.callers) == self._size:
             try:
                 batch.close()
@@ -151,7 +161,10 @@ class Batcher:
         calls = submitter.cap_under(limits.cap) if submitter.follows_limiter else submitter.cap
         calls = min(calls, max(limits.cap, 1))
         for_keys = MOST_WAITING_WITH_KEYS * self.options.computes("key")
-        return self._size * (1 + (calls if calls < math.inf else MOST_WAITING)) + for_keys
+        enough = self._size * (1 + (calls if calls < math.inf else MOST_WAITING)) + for_keys
+        # Whole batches, or the last of each round would leave part empty.
+        by_default = self._size * max(MOST_ITEMS // self._size, 2)
+        return min(enough, by_default) if submitter.follows_limiter else enough
 
     def refit(self, job: JobRecord | None) -> None:
         """If `job` belongs to a map over this function, bring that map's default up to date."""

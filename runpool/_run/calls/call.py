@@ -22,7 +22,7 @@ class Call(JobRecord):
     """A job whose caller waits for the grant itself."""
 
     __slots__ = (
-        "exchange", "holder", "items", "lends_place", "loan", "may_wait", "outer", "shed_by",
+        "exchange", "holder", "lends_place", "loan", "may_wait", "outer", "shared", "shed_by",
         "waker",
     )  # fmt: skip
 

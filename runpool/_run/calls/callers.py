@@ -20,7 +20,6 @@ from ..._admission.records import (
     RUNNING,
     SUCCEEDED,
     Submitter,
-    Ticket,
 )
 from ..._admission.scheduler import Scheduler
 from ..._base import checks, waits
@@ -114,8 +113,8 @@ class Callers:
             may_wait and not self._decides_late and self.submitter.pending < self._max_pending
         )
         job.shed_by = self if may_wait else None
-        job.holder = job.outer = job.loan = None
-        job.lends_place, job.exchange, job.items = False, exchange, Ticket.items
+        job.holder = job.outer = job.loan = job.shared = None
+        job.lends_place, job.exchange = False, exchange
         scheduler.claim()
         try:
             job.waker = scheduler.loop.waker()

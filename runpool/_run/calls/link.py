@@ -38,6 +38,7 @@ class Link(Loan):
         self._failed_key: Hashable = None
         self._history: Failures | None = None  # the same, for the request that may repeat it
         self._live: dict[Any, Failures | None] = {}  # the requests: see `request_failed`
+        self.requests_made = 0
         self._latest: Any = None  # that has begun
         self._correct: Correction | None = None  # for its cost, once it has ended
         self._timeout_paused: ExitStack | None = None
@@ -51,6 +52,7 @@ class Link(Loan):
         if self._history is not None:
             self._history.carry_over_to(request)
         self._live[request] = None
+        self.requests_made += 1
         self._failures = self._history = None
 
     def request_failed(self, request: Any, trouble: Failures | None) -> None:
@@ -75,6 +77,11 @@ class Link(Loan):
         self._review_timeout()
 
     # What the job asks of it
+
+    def is_only_waiting(self, made_before: int) -> bool:
+        """Whether it has made requests since it had made that many, and all are still in line."""
+        waiting = sum(each.state in PENDING for each in list(self._live))
+        return 0 < waiting == self.requests_made - made_before
 
     def take_failed_request(self, error: Exception, reading: Reading) -> Failures | None:
         """The job has failed. If that is of its latest request, give that request's failures."""

@@ -63,6 +63,7 @@ class MapRun:
         if (enough := enough_for(fn)) is not None:
             pool.scheduler.controls.set_ceiling(pool.submitter, enough())
         pool.submitter.maps_a_wrapper, pool.submitter.has_input = is_bare_wrapper(fn), True
+        pool.submitter.has_items_ready = self.has_items_ready
         self._scheduler, self._submitter = pool.scheduler, pool.submitter
         self._fn, self._items, self._results, self._options = fn, items, results, options
         self._fail_fast, self._on_settled, self._scope = fail_fast, on_settled, cancel_scope
@@ -207,16 +208,26 @@ class MapRun:
         free = min(submitter.cap - submitter.used, MOST_WAITING) - submitter.pending
         return max(int(min(free, self._results.read_limit - self.count)), 1)
 
+    def has_items_ready(self, has_brought_some: bool) -> bool:
+        """Whether it is about to start more jobs, for a batch that is not full to wait for.
+
+        An input with no end may have no more for that batch's key, so it must keep bringing some.
+        """
+        if not self.pool.open or not (self._is_collection or has_brought_some):
+            return False
+        is_plain = self.reader is None and not self.exhausted
+        return self._submitter.starting > 0 or (is_plain and self._has_room())
+
     def wants_more(self) -> bool:
-        submitter, recorder = self._submitter, self._recorder
+        recorder = self._recorder
+        if self.exhausted or self._submitter.starting >= MOST_IN_ONE_GO:
+            return False
+        return (recorder is None or recorder.ready) and self._has_room()
+
+    def _has_room(self) -> bool:
+        submitter = self._submitter
         # Keys can take turns only among the items that have been read.
         if submitter.used >= submitter.cap and not self._takes_turns:
-            return False
-        if (
-            self.exhausted
-            or submitter.starting >= MOST_IN_ONE_GO
-            or (recorder and not recorder.ready)
-        ):
             return False
         waiting, results, away = submitter.pending, self._results, len(submitter.away)
         if self.count >= results.read_limit:
@@ -385,7 +396,7 @@ class MapRun:
         if self.reader is not None and not self.exhausted and self.reader.task in self.pool.members:
             self.pool.members[self.reader.task].cancel()
         self.exhausted, self._submitter.has_input = True, False
-        self._options.retry = None  # the running jobs share these options
+        self.pool.allows_retries = False
         self._scheduler.withdraw_all(self._submitter, "the batch reached max_failures")
 
     def _deliver(self, job: JobRecord) -> None:

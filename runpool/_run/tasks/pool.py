@@ -58,6 +58,7 @@ class Pool:
                 self.submitter, cap_or_adaptive("concurrency", concurrency)
             )
         self.open = False  # whether jobs may start
+        self.allows_retries = True
         self.complete = False  # whether it closed because its work was done
         self.ended = False  # whether all its tasks have
         self.errors: list[BaseException] = []

@@ -44,6 +44,7 @@ class Employer(Protocol):
     scheduler: Scheduler
     submitter: Submitter
     open: bool
+    allows_retries: bool
     errors: list[BaseException]
 
     def spawn(self, fn: Callable[[], Any], name: str, context: Context | None = None) -> None: ...

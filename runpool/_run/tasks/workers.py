@@ -219,7 +219,7 @@ class _Worker:
         self._guard.stepped = self._guard.awaited = None
         self._reusable = self._reusable and isinstance(error, Exception)
         workers.free += 1
-        retry = None if pool.errors else job.retry
+        retry = job.retry if pool.allows_retries and not pool.errors else None
         finish_raised(job, error, retry, stopping=not pool.open, then=self._source.feed)
         if not pool.open and job.state in NOT_BEGUN:  # it was lined up for a retry
             pool.scheduler.withdraw_all(pool.submitter, "the work was stopped")
