@@ -177,3 +177,13 @@ def test_a_kill_at_each_statement_of_the_migration_loses_nothing(old, tmp_path):
         if ending != 9:
             break
     assert ending == 0 and formats.count(old) > 10 and set(formats) == {old, 3}
+
+
+def test_a_clients_version_and_codecs_are_no_change(programs, tmp_path):
+    path, job = copy_of("service-3.db", tmp_path), programs.JOBS["service"]
+    headers = programs.CONFIG["client"].headers
+    headers.update({"User-Agent": "python-httpx/9.1.dev2", "Accept-Encoding": "br"})
+    sync.for_each(job, "ab", checkpoint=path)
+    headers["User-Agent"] = "Mobile/9.1"
+    with pytest.raises(ValueError, match="a change to CONFIG"):
+        sync.for_each(job, "ab", checkpoint=path)

@@ -219,6 +219,14 @@ async def test_an_outage_loses_nothing_however_the_retries_are_stacked(
     assert now() < 160
 
 
+@pytest.mark.parametrize("lasts", range(92, 120, 2))
+async def test_a_job_keeps_its_share_of_the_wait_while_its_sdk_backs_off(clock, lasts):
+    api = Api(lambda *_: 503 if now() < lasts else 200, 0.5)
+    async with api.through(limit := Limiter(Adaptive())) as post:
+        job = with_retries(post, 2)
+        assert not failed(await map_settled(job, range(4), limiter=limit, retry=Retry(2)))
+
+
 @pytest.mark.parametrize("retries", [0, 2])
 async def test_items_that_always_fail_cost_the_others_nothing(clock, retries):
     api = Api(lambda _, item: 504 if item % 50 == 7 else 200, 0.5)

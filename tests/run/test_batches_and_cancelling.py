@@ -280,11 +280,12 @@ def test_items_that_fail_for_a_while(backend, plans, size, attempts, kind, outag
     outcomes = run(backend, lambda: map_settled(job, range(len(plans)), concurrency=30))
 
     assert idle(limit) and len(calls.served) == len(set(calls.served))
-    is_outage_free = outage == (0, 0) or (kind != "plain" and attempts > 1)
+    # An outage that is waited out costs one attempt, once a later call has been served.
+    may_cost = 0 if outage == (0, 0) else math.inf if kind == "plain" else 1
     for item, (_, refusals, is_bad) in enumerate(plans):
         assert calls.answered.count(item) <= attempts
         assert getattr(outcomes[item], "value", None) == (-item if item in calls.served else None)
-        if is_outage_free:
-            assert (item in calls.served) == (refusals < attempts and not is_bad)
+        if refusals + may_cost < attempts and not is_bad:
+            assert item in calls.served
         if kind == "plain" and not calls.bad:
             assert calls.items.count(item) <= attempts

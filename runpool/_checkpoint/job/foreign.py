@@ -40,6 +40,7 @@ _OF_A_RESOURCE = ("close", "aclose", "dispose", "acquire", "wait", "__enter__", 
 _GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller, slice)
 _DISPLAY = re.compile("Logger|Progress|tqdm")
 _URL = re.compile(r"[A-Za-z][\w+.-]*://\S+")
+_VERSION = re.compile(r"/\d[\w.]*")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
@@ -81,8 +82,18 @@ def public_settings(client: object) -> dict[str, Any]:
         is_public = name[:1] != "_" or name[1:] in properties
         is_public |= is_a(value, Mapping) and name.rpartition("_")[2] in last_words
         if is_public and is_a(value, str | Mapping) and not is_credential(name):
-            found[name] = value
+            is_headers = name.endswith("headers") and is_a(value, Mapping)
+            found[name] = _whatever_is_installed(members_of(value)) if is_headers else value
     return found
+
+
+def _whatever_is_installed(headers: dict[Any, Any]) -> dict[Any, Any]:
+    """A client fills in its own version and the codecs at hand, which change no answer."""
+    kept = {str(name).lower(): value for name, value in headers.items()}
+    kept.pop("accept-encoding", None)
+    if "user-agent" in kept:
+        kept["user-agent"] = _VERSION.sub("", str(kept["user-agent"]))
+    return kept
 
 
 def fields_within(holder: object, depth: int) -> Iterator[dict[Any, Any]]:

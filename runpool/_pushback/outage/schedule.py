@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from itertools import chain
 
 from ..._admission.records import KeyState, Ticket
 from ..failures import failures_of
@@ -75,7 +76,9 @@ def _has_asked_enough(circuit: Standing, ends: float, now: float) -> bool:
 def _length_of_wait(circuit: Standing, whose: Standing, now: float) -> float:
     """By the shares of the jobs in `whose` scope, which is the circuit's own or its parent's."""
     breaker, submitters = circuit.tools.breaker, circuit.tools.moves.submitters
+    loans = circuit.tools.moves.loans
     tickets = stake.waiting_in(whose.scope, submitters, partial(_is_trying, whose), now)
+    tickets = chain(tickets, stake.between_requests(whose.scope, loans.values()))
     shares: float = stake.shares_of(tickets, _is_suspect_key, breaker.failures)
     if circuit.is_open and circuit.waiting and not circuit.is_suspect:
         shares += stake.kept_back_by(next(iter(circuit.waiting)))  # those would be rejected too

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
-from ..._admission.records import IN_LINE, PENDING, KeyState, Scope, Submitter, Ticket
+from ..._admission.records import IN_LINE, PENDING, KeyState, Loan, Scope, Submitter, Ticket
 from ..failures import is_worth_waiting_for
 from .waiting import source_of
 
@@ -43,6 +43,15 @@ def waiting_in(
         pending = chain.from_iterable(chain(*each) for each in places)
     yield from (each for each in pending if not _is_paused(each, now))
     yield from filter(is_probe, scope.running())
+
+
+def between_requests(scope: Scope, loans: Iterable[Loan]) -> Iterator[Ticket]:
+    """Jobs that are being tried again, and have no request just now, as while an SDK backs off."""
+    for loan in loans:
+        job = loan.job
+        is_in_scope = scope in (job.key_state, job.submitter, job.submitter.total)
+        if is_in_scope and job.failures is not None and not loan.borrowers:
+            yield job
 
 
 def _is_paused(ticket: Ticket, now: float) -> bool:
