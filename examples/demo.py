@@ -5,7 +5,6 @@ import time
 
 import anyio
 import httpx
-import outcome
 from loopback import serve
 
 import runpool
@@ -28,12 +27,7 @@ async def fetch_all(urls, **client_options):
         results = await runpool.map_settled(fetch, urls, concurrency=CONCURRENCY, progress="fetch")
         seconds = time.perf_counter() - began
 
-    failed = 0
-    for url, result in zip(urls, results, strict=True):
-        if isinstance(result, outcome.Error):
-            failed += 1
-            reason = str(result.error).partition("\n")[0]
-            print(f"failed: {url}: {type(result.error).__name__}: {reason}")
+    failed = len(results.errors())  # the progress bar has summed them up
     print(f"{len(urls) - failed} fetched and {failed} failed in {seconds:.2f} s")
 
 

@@ -1,10 +1,13 @@
 """Prompts through the OpenAI SDK, with no limit named. Kill it at any time, and run it again.
 
+On SIGTERM it first finishes the calls that are in flight.
+
 OPENAI_API_KEY=... MODEL=... python prompts.py prompts.txt > answers.jsonl
 """
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -31,6 +34,7 @@ async def main(file):
             limiter=limit,
             buffer=1000,
             retry=runpool.Retry(),
+            stop=stop,
             checkpoint=file.with_suffix(".db"),
         ) as results:
             async for each in results:
@@ -38,4 +42,9 @@ async def main(file):
                 print(json.dumps({"prompt": each.item} | answer))
 
 
-anyio.run(main, Path(sys.argv[1]))
+stop = runpool.Stop()
+signal.signal(signal.SIGTERM, lambda *_: stop.request(grace=25))
+try:
+    anyio.run(main, Path(sys.argv[1]))
+except runpool.Aborted:
+    sys.exit("stopped: run it again to carry on")

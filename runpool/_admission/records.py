@@ -293,6 +293,7 @@ class Submitter(Counted):
     has_input = False  # whether it is a map with items that it has yet to read
     # For a map: see `MapRun.has_items_ready`
     has_items_ready: Callable[[bool], bool] | None = None
+    inner_calls: Any = None  # for a map that may wind down: an `InnerCalls`
     maps_a_wrapper = False  # whether each of its jobs is just a call of another limiter
     is_direct = False  # whether its tickets are those of callers, in no map or queue of its own
 
@@ -341,6 +342,11 @@ class Submitter(Counted):
         self.turn: Entry | None = None
         self.lanes: dict[KeyState, Lane] = {}
         self.keys_to_reopen: dict[KeyState, None] = {}
+
+    def disown(self) -> None:
+        """Its map or queue can never run again, so it is to be told nothing."""
+        self.on_granted = self.on_changed = lambda _: None
+        self.clock_watcher, self.on_ended, self.before_clear = lambda: None, None, None
 
     @property
     def settled(self) -> int:

@@ -36,6 +36,7 @@ from .listener import Listener
 from .moves import Moves
 from .records import (
     ASKING,
+    CANCELLED,
     FAILED,
     GRANTED,
     HELD,
@@ -51,6 +52,8 @@ from .records import (
 NEVER = math.inf
 
 _changing_loops = Lock()
+# Tasks of closed loops. The collector would unwind them, in the middle of another loop's change.
+_abandoned: list[object] = []
 
 
 def _forked() -> None:
@@ -102,6 +105,9 @@ class Scheduler(Moves):
                 self.claims += 1
 
     def _move_to(self, loop: Loop) -> None:
+        if self.in_use and (tasks := self.loop.abandoned_tasks()):
+            _abandoned.extend(tasks)
+            self._end_all_jobs()
         if self.in_use:
             raise RuntimeError(
                 "this limiter is in use by another event loop or thread: threads can "
@@ -110,6 +116,19 @@ class Scheduler(Moves):
         self.limits.move_to(loop)
         self.clock.move_to(loop)
         self.loop, self._needs_upkeep = loop, True
+
+    def _end_all_jobs(self) -> None:
+        """Their loop was closed under them, so nobody else ever will."""
+        for submitter in self.submitters:
+            if not submitter.is_direct:
+                submitter.disown()
+        for submitter in list(self.submitters):
+            self.withdraw_all(submitter, "its event loop was closed")
+        for ticket in list(self.holders):
+            self.finish(ticket, CANCELLED)
+        for submitter in [each for each in self.submitters if not each.is_direct]:
+            self.detach(submitter)
+        self.claims = 0
 
     def unclaim(self) -> None:
         self.claims -= 1

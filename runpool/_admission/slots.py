@@ -12,7 +12,9 @@ from .._base.loops import NO_LOOP, Loop
 if TYPE_CHECKING:
     import trio
 
-Tokens: TypeAlias = "anyio.CapacityLimiter | trio.CapacityLimiter"
+    Tokens: TypeAlias = anyio.CapacityLimiter | trio.CapacityLimiter
+else:  # for `typing.get_type_hints`: trio may not be installed
+    Tokens = anyio.CapacityLimiter
 
 
 def is_from_trio(value: object, name: str) -> bool:

@@ -181,7 +181,8 @@ class BaseLimiter:
     def clear_queue(self) -> int:
         """Make each waiter in this process, a waiting map too, raise `JobCancelled`.
 
-        Running jobs go on. Returns how many jobs were waiting.
+        A map that raises cancels its running jobs. Other running jobs go on. Returns how many
+        jobs were waiting.
         """
         self._scheduler.bind()
         return self._scheduler.clear()

@@ -20,7 +20,7 @@ class RunpoolError(Exception):
 
 
 class Aborted(RunpoolError):
-    """The call's ``cancel_scope`` fired before the batch was done, or it reached ``max_failures``.
+    """A batch has ended early, by its ``cancel_scope``, its ``stop`` or ``max_failures``.
 
     ``finished`` holds, by input index, the outcome of each item that had finished and
     had not yet been handed over.

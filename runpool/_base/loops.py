@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -96,6 +96,10 @@ class Loop:
     def is_current(self) -> bool:
         return False
 
+    def abandoned_tasks(self) -> Collection[Task]:
+        """Those that were unfinished when it was closed. trio never leaves any."""
+        return ()
+
     def waker(self, on_cancel: Callable[[], None] | None = None) -> Waker:
         """`on_cancel` runs in the very call that cancels the wait. On trio it must only set
         flags."""
@@ -155,7 +159,11 @@ class _AsyncioWaker(Waker):
     def wake(self) -> None:
         future = self._future
         if future is not None and not future.done():
-            future.set_result(None)
+            try:
+                future.set_result(None)
+            except RuntimeError:
+                if not self._loop.is_closed():
+                    raise
 
 
 class _Asyncio(Loop):
@@ -184,6 +192,9 @@ class _Asyncio(Loop):
             return asyncio.get_running_loop() is self._loop
         except RuntimeError:
             return False
+
+    def abandoned_tasks(self) -> Collection[Task]:
+        return asyncio.all_tasks(self._loop) if self._loop.is_closed() else ()
 
     def waker(self, on_cancel: Callable[[], None] | None = None) -> Waker:
         return _AsyncioWaker(self._loop, on_cancel)

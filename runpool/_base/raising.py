@@ -199,11 +199,16 @@ def is_rejection(error: BaseException) -> bool:
 
 
 def in_one_line(error: BaseException | None) -> str:
-    """For a log or another error's text. A server's words may be long, or repeat a credential."""
-    text = ""
-    with suppress(Exception):
-        text = shortened(_ADVICE.sub("", str(error)), credentials_near(error))
+    """For a log or another error's text."""
+    text = message_of(error)
     return type(error).__name__ + f" ({text})" * bool(text)
+
+
+def message_of(error: BaseException | None) -> str:
+    """A server's words may be long, or repeat a credential."""
+    with suppress(Exception):
+        return shortened(_ADVICE.sub("", str(error)), credentials_near(error))
+    return ""
 
 
 def credentials_near(error: BaseException | None) -> list[str]:

@@ -52,8 +52,11 @@ def in_executor(executor: Executor, fn: Callable[P, R]) -> Callable[P, Coroutine
         future = await _run(executor, call, args, stragglers)
         if future.cancelled():
             raise JobCancelled("the executor cancelled its future")
-        reraise(future.exception())
-        return future.result()  # type: ignore[no-any-return]
+        try:
+            reraise(future.exception())
+            return future.result()  # type: ignore[no-any-return]
+        finally:
+            del future  # this frame is in its error's traceback
 
     return submitted
 

@@ -63,10 +63,12 @@ def in_thread(
         task = loop.task()
         loop.in_threads[task] = stragglers.report
         stragglers.running.add(task)
+        errors: list[BaseException] = []
         try:
-            value, error = await anyio.to_thread.run_sync(
+            value = await anyio.to_thread.run_sync(
                 _capture,
                 functools.partial(fn, *args, **kwargs),
+                errors,
                 abandon_on_cancel=abandon_on_cancel,
                 limiter=_NO_CAP,
             )
@@ -77,19 +79,18 @@ def in_thread(
         finally:
             stragglers.running.discard(task)
             loop.in_threads.pop(task, None)
-        try:
-            reraise(error)
-        finally:
-            del error  # this frame is in its traceback
+        if errors:
+            reraise(errors.pop())  # its frames lead back to that list, through the backend's
         return value  # type: ignore[no-any-return]
 
     return threaded
 
 
-def _capture(call: Callable[[], object]) -> tuple[Any, BaseException | None]:
-    """Runs in the thread. An error goes back as a value: the backends call methods of one that
+def _capture(call: Callable[[], object], errors: list[BaseException]) -> Any:
+    """Runs in the thread. An error goes back in the list: the backends call methods of one that
     is raised to them, and hang or lose it if its class has changed those."""
     try:
-        return call(), None
+        return call()
     except Exception as error:
-        return None, own_frames_dropped(error)
+        errors.append(own_frames_dropped(error))
+        return None

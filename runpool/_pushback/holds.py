@@ -1,13 +1,15 @@
 """Tells users what pushback does, and why nothing seems to happen, without filling the log.
 
 A *hold* is a long wait that the user did not ask for. Each has a cause, such as an outage. Holds of
-one cause that overlap or follow closely, as those of a thousand keys do, get one warning.
+one cause that overlap or follow closely, as those of a thousand keys do, get one warning,
+and one more if the hold goes on past the time that was announced.
 """
 
 from __future__ import annotations
 
 import math
 import time
+from functools import partial
 from typing import Any
 
 from .._admission.moves import Moves
@@ -39,10 +41,22 @@ class Holds:
     def _warn(self) -> None:
         now = self._moves.clock.now()
         texts = [self._latest[each][0] for each in self._unwarned if self._latest[each][1] > now]
+        for cause in self._unwarned:
+            _, until, owner = self._latest[cause]
+            if now < until < math.inf:
+                self._moves.timers.at(until + LONG, partial(self._warn_if_overdue, cause, owner))
         self._unwarned.clear()
         if texts:
-            self._warned_at = now
-            self._moves.notices.append((lambda text: logger.warning("%s", text), "; ".join(texts)))
+            self._log("; ".join(texts), now)
+
+    def _warn_if_overdue(self, cause: str, announced_owner: int) -> None:
+        now, (text, until, owner) = self._moves.clock.now(), self._latest[cause]
+        if owner == announced_owner and until > now and cause not in self._unwarned:
+            self._log(f"still {text}", now)
+
+    def _log(self, text: str, now: float) -> None:
+        self._warned_at = now
+        self._moves.notices.append((lambda text: logger.warning("%s", text), text))
 
     def end(self, scope: Scope, causes: tuple[str, ...], now: float) -> None:
         for cause, (text, until, owner) in self._latest.items():

@@ -19,6 +19,7 @@ from .outage.circuit import Arrival
 from .outage.standing import Tools
 from .outage.states import CLOSED
 from .pacing import PacedCircuit
+from .stalls import Stalls
 
 
 def pushback_of(scheduler: Scheduler) -> Pushback | None:
@@ -32,6 +33,7 @@ class Pushback:
         self.holds = holds = Holds(scheduler)
         numbers = breaker or Breaker(())
         self._tools = Tools(scheduler, scheduler.controls, holds, numbers, bool(breaker), Random(0))
+        self._stalls = Stalls(scheduler)
         self.circuits = Circuits(scheduler, self._tools)
         self._next_call_number = self.circuits.next_call_number
 
@@ -39,6 +41,10 @@ class Pushback:
 
     def _tunings(self, ticket: Ticket) -> list[Tuning]:
         return [each.tuning for each in self.circuits.of(ticket) if each.tuning is not None]
+
+    def looks_after(self, ticket: Ticket) -> bool:
+        """Whether the ticket is under a `Breaker` or an `Adaptive`."""
+        return bool(self._breaker or self._total.adaptive or ticket.submitter.adaptive)
 
     def understands_http(self, ticket: Ticket) -> bool:
         """Whether the ticket is under a `Breaker` or an `Adaptive` that was given no `on`."""
@@ -145,6 +151,8 @@ class Pushback:
 
     def started(self, ticket: Ticket, now: float) -> None:
         ticket.call_number = self._next_call_number()
+        if self._stalls.is_idle and self.looks_after(ticket):
+            self._stalls.watch(now)
         if ticket.failures is not None:
             failures = failures_of(ticket)
             if 0 < failures.call_number < (ticket.key_state or self._total).served:
@@ -173,6 +181,7 @@ class Pushback:
                 circuit.update_gate(now)
 
     def ended(self, ticket: Ticket, state: str, now: float) -> None:
+        self._stalls.ended(ticket, now)
         loan = self._scheduler.loan_of(ticket) if self._scheduler.loans else None
         if has_succeeded := state == SUCCEEDED:
             self.circuits.note_served(ticket, loan)
@@ -211,6 +220,7 @@ class Pushback:
         return ticket.failures is None
 
     def reuse(self, ticket: Ticket, now: float) -> bool:
+        self._stalls.ended(ticket, now)
         changed, number, ticket.call_number = False, ticket.call_number, self._next_call_number()
         for scope in (ticket.submitter, self._total):
             if number > scope.served:

@@ -11,6 +11,7 @@ from .pushback import Adaptive, cap_or_adaptive
 from .rates import RateList, Rates, rate_list
 
 PerKey: TypeAlias = float | Adaptive | Callable[[Any], float | Adaptive | None] | None
+SharedPerKey: TypeAlias = float | Callable[[Any], float | None] | None  # on Redis
 PerKeyRate: TypeAlias = Rates | Callable[[Any], Rates]
 
 

@@ -186,4 +186,7 @@ class Settled(NamedTuple, Generic[T, R]):
         """The item's result. If it failed, this raises its error. It can be read many times."""
         if isinstance(self.outcome, Value):
             return self.outcome.value
-        reraise_afresh(self.outcome.error)
+        try:
+            reraise_afresh(self.outcome.error)
+        finally:
+            del self  # this frame is in its traceback

@@ -18,7 +18,6 @@ from .._values.pushback import Adaptive
 from .._values.rates import RateList
 from . import _wire as wire
 
-PerKey: TypeAlias = float | Callable[[Any], float | None] | None
 Functions: TypeAlias = Mapping[str, Callable[[Any], Any]]  # by the name of their option
 
 

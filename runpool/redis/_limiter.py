@@ -16,13 +16,13 @@ from .._base import checks
 from .._base.checks import Seconds
 from .._base.loops import current_loop
 from .._base.raising import reraise, without_cancellation
-from .._values.by_key import PerKeyRate
+from .._values.by_key import PerKeyRate, SharedPerKey
 from .._values.events import Statistics
 from .._values.pushback import Breaker, check_breaker
 from .._values.rates import RateList, Rates, bucket_for, rate_list
 from . import _wire as wire
 from ._client import ClientFactory, Connector
-from ._keys import PerKey, shared_cap, split
+from ._keys import shared_cap, split
 from ._link import Link
 from ._remote import RedisLimits
 from ._standby import Standby
@@ -62,7 +62,7 @@ class RedisLimiter(BaseLimiter):
         name: str,
         concurrency: float = math.inf,
         rate: Rates = None,
-        per_key: PerKey = None,
+        per_key: SharedPerKey = None,
         per_key_rate: PerKeyRate = None,
         breaker: Breaker | None = None,
         max_pending: int | None = None,
@@ -134,7 +134,7 @@ class RedisLimiter(BaseLimiter):
         return _plainly(self._limits.rates)
 
     @property
-    def per_key(self) -> PerKey:
+    def per_key(self) -> SharedPerKey:
         """Each key's shared cap, as last heard from Redis, or this process's function for it."""
         cap: Any = self._limits.key_rules.per_key
         return None if cap == math.inf else cap
@@ -153,7 +153,7 @@ class RedisLimiter(BaseLimiter):
         """Change the rates for every process."""
         await self._change(rate=rate_list("rate", rate))
 
-    async def set_per_key(self, per_key: PerKey) -> None:
+    async def set_per_key(self, per_key: SharedPerKey) -> None:
         """Change each key's cap for every process. A function must be given in each of them."""
         await self._change_by_key("per_key", per_key)
 

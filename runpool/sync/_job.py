@@ -194,12 +194,13 @@ class ThreadJob:
                 try:
                     value = copy_context().run(self._attempt, job, fn, args, kwargs)
                 except BaseException as error:
-                    last = self.fail(error, may_retry=isinstance(error, Exception))
+                    # In a list that is emptied, since this frame is in the error's traceback
+                    last = [self.fail(error, may_retry=isinstance(error, Exception))]
                 else:
                     if exchange is None:
                         self.end(None)
                     return value
-                reraise(last)
+                reraise(last.pop())
                 if job.state == SUCCEEDED:  # its last response has become its value
                     self._leave()
                     return job.value

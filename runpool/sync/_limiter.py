@@ -241,7 +241,8 @@ class BaseLimiter(Generic[Inner]):
     def clear_queue(self) -> int:
         """Make each waiter in this process, a waiting map too, raise `JobCancelled`.
 
-        Running jobs go on. Returns how many jobs were waiting.
+        A map that raises cancels its running jobs. Other running jobs go on. Returns how many
+        jobs were waiting.
         """
         return self._on_loop(self._inner.clear_queue)
 

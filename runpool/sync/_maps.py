@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
-from outcome import Error, Value
-
 from .._api import limiter as api
 from .._api.maps import make_buffer
 from .._base.checks import Seconds
@@ -16,8 +14,10 @@ from .._run.maps.progress import Progress
 from .._run.maps.results import ResultList, Results
 from .._values.events import Settled
 from .._values.options import NO_KEY
+from .._values.outcomes import Outcomes
 from .._values.pushback import Adaptive
 from .._values.retry import Retry
+from .._values.stop import Stop
 from ._limiter import BaseLimiter
 from ._map_run import BlockingMapRun, StreamBlock
 
@@ -31,6 +31,7 @@ Kept = TypeVar("Kept", bound=Results)
 class _Options(TypedDict, Generic[T, R], total=False):
     concurrency: float | Adaptive | None
     limiter: AnyLimiter | None
+    stop: Stop | None
     on_settled: Callable[[Settled[T, R]], object] | None
     progress: Progress
     checkpoint: StrPath | Checkpoint | None
@@ -69,6 +70,7 @@ def map_concurrent(
     *,
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
+    stop: Stop | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: Progress = False,
     checkpoint: StrPath | Checkpoint | None = None,
@@ -92,11 +94,11 @@ def map_concurrent(
 @overload
 def map_settled(
     fn: Callable[[T], Awaitable[R]], items: Items[T], **options: Unpack[_SettledOptions[T, R]]
-) -> list[Value[R] | Error]: ...
+) -> Outcomes[R]: ...
 @overload
 def map_settled(
     fn: Callable[[T], R], items: Items[T], **options: Unpack[_SettledOptions[T, R]]
-) -> list[Value[R] | Error]: ...
+) -> Outcomes[R]: ...
 def map_settled(
     fn: Callable[[T], Any],
     items: Items[T],
@@ -104,6 +106,7 @@ def map_settled(
     max_failures: int | None = None,
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
+    stop: Stop | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: Progress = False,
     checkpoint: StrPath | Checkpoint | None = None,
@@ -113,7 +116,7 @@ def map_settled(
     key: Callable[[T], Hashable] | Hashable = NO_KEY,
     weight: int | Callable[[T], int] = 1,
     cost: Mapping[str, float] | Callable[[T], Mapping[str, float]] | None = None,
-) -> list[Value[R] | Error]:
+) -> Outcomes[R]:
     """The blocking form of `runpool.map_settled`."""
     results, count = _run(locals(), ResultList(), fail_fast=False)
     return results.outcomes(count)
@@ -131,6 +134,7 @@ def for_each(
     *,
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
+    stop: Stop | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: Progress = False,
     checkpoint: StrPath | Checkpoint | None = None,
@@ -161,6 +165,7 @@ def stream_concurrent(
     buffer: float | None = None,
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
+    stop: Stop | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: Progress = False,
     checkpoint: StrPath | Checkpoint | None = None,
@@ -202,6 +207,7 @@ def stream_settled(
     buffer: float | None = None,
     concurrency: float | Adaptive | None = None,
     limiter: AnyLimiter | None = None,
+    stop: Stop | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: Progress = False,
     checkpoint: StrPath | Checkpoint | None = None,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from .._api import limiter as api
 from .._base import checks
 from .._base.checks import Seconds
-from .._values.by_key import PerKeyRate
+from .._values.by_key import PerKeyRate, SharedPerKey
 from .._values.events import Statistics
 from .._values.pushback import Breaker
 from .._values.rates import Rates
@@ -23,7 +23,6 @@ from ._loop import LoopCall, Process, this_process
 if TYPE_CHECKING:
     from .. import redis
     from ..redis._client import ClientFactory
-    from ..redis._keys import PerKey
 
 R = TypeVar("R")
 
@@ -59,7 +58,7 @@ class RedisLimiter(BaseLimiter["redis.RedisLimiter"]):
         name: str,
         concurrency: float = math.inf,
         rate: Rates = None,
-        per_key: PerKey = None,
+        per_key: SharedPerKey = None,
         per_key_rate: PerKeyRate = None,
         breaker: Breaker | None = None,
         max_pending: int | None = None,
@@ -91,7 +90,7 @@ class RedisLimiter(BaseLimiter["redis.RedisLimiter"]):
         return self._inner.rate
 
     @property
-    def per_key(self) -> PerKey:
+    def per_key(self) -> SharedPerKey:
         """Each key's shared cap, as last heard from Redis, or this process's function for it."""
         return self._inner.per_key
 
@@ -108,7 +107,7 @@ class RedisLimiter(BaseLimiter["redis.RedisLimiter"]):
         """Change the rates for every process."""
         self._request(self._inner.set_rate, rate)
 
-    def set_per_key(self, per_key: PerKey) -> None:
+    def set_per_key(self, per_key: SharedPerKey) -> None:
         """Change each key's cap for every process. A function must be given in each of them."""
         self._request(self._inner.set_per_key, per_key)
 

@@ -3,6 +3,8 @@ import contextlib
 import dataclasses
 import inspect
 import math
+import subprocess
+import sys
 import threading
 
 import anyio
@@ -475,3 +477,33 @@ async def test_a_waiter_too_heavy_for_the_cap_that_its_queue_falls_back_to(clock
         limit.concurrency = math.inf
         with pytest.raises(ValueError, match="weight of 60 can never fit a concurrency of 32"):
             await heavy
+
+
+@pytest.mark.parametrize("door", ["run", "block", "map"])
+def test_a_limiter_outlives_a_loop_that_was_closed_with_callers_waiting(door):
+    program = f"""if True:
+        import asyncio, gc, runpool
+
+        limit = runpool.Limiter(2, rate=runpool.Rate(100))
+
+        async def block():
+            async with limit:
+                await asyncio.sleep(100)
+
+        doors = dict(
+            run=lambda: limit.run(asyncio.sleep, 100),
+            block=block,
+            map=lambda: runpool.for_each(asyncio.sleep, [100] * 3, limiter=limit),
+        )
+        loop = asyncio.new_event_loop()
+        tasks = [loop.create_task(doors["{door}"]()) for _ in range(5)]
+        loop.run_until_complete(asyncio.sleep(0.02))
+        loop.close()
+        del tasks
+        for _ in range(2):
+            print(asyncio.run(runpool.map_concurrent(limit(asyncio.sleep), [0] * 3)))
+            gc.collect()
+        print(limit.active_count, limit.pending_count)
+    """
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ran.stdout.splitlines() == ["[None, None, None]"] * 2 + ["0 0"], ran.stderr

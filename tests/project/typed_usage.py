@@ -44,10 +44,25 @@ def record(settled: Settled[str, int]) -> None:
     assert_type(settled.outcome, Value[int] | Error)
 
 
+async def endings() -> None:
+    stop = runpool.Stop()
+    outcomes = await runpool.map_settled(size, urls, stop=stop)
+    as_before: list[Value[int] | Error] = outcomes
+    as_before += runpool.sync.map_settled(size, urls, stop=stop)
+    assert_type(outcomes[0], Value[int] | Error)
+    assert_type(outcomes.values(), list[int | None])
+    assert_type(outcomes.values(default=""), list[int | str])
+    assert_type(outcomes.errors(), dict[int, BaseException])
+    assert_type(outcomes.summary(), str)
+    outcomes.raise_errors()
+    stop.request(grace=25)
+    assert_type(stop.requested, bool)
+
+
 async def maps() -> None:
     assert_type(await runpool.map_concurrent(size, urls, on_settled=record), list[int])
     assert_type(await runpool.map_concurrent(lambda url: size(url), more_urls()), list[int])
-    assert_type(await runpool.map_settled(size, urls, key=str.lower), list[Value[int] | Error])
+    assert_type(await runpool.map_settled(size, urls, key=str.lower), runpool.Outcomes[int])
     assert_type(await runpool.for_each(size, urls, cancel_scope=trio.CancelScope()), None)
     await runpool.for_each(size, urls, cost=lambda url: {"tokens": len(url)}, weight=len)
     async with runpool.stream_concurrent(size, urls, buffer=3) as sizes:
@@ -104,7 +119,7 @@ async def queue() -> None:
         group: Group[int] = queue.group()
         assert_type(group.add(size, "a"), Job[int])
         assert_type(await group.add_all([lambda: size("a")]), list[int])
-        assert_type(await group.settled(), list[Value[int] | Error])
+        assert_type(await group.settled(), runpool.Outcomes[int])
         assert_type((await queue.wait_until(lambda stats: stats.paused)).mean_wait, float)
 
         queue.add(size, 1)  # type: ignore[arg-type]
@@ -118,8 +133,8 @@ async def blocking() -> None:
     assert_type(await runpool.map_concurrent(runpool.in_process(blocking_size), urls), list[int])
     assert_type(runpool.sync.map_concurrent(size, urls), list[int])
     assert_type(runpool.sync.map_concurrent(blocking_size, urls), list[int])
-    assert_type(runpool.sync.map_settled(size, urls), list[Value[int] | Error])
-    assert_type(runpool.sync.map_settled(blocking_size, urls), list[Value[int] | Error])
+    assert_type(runpool.sync.map_settled(size, urls), runpool.Outcomes[int])
+    assert_type(runpool.sync.map_settled(blocking_size, urls), runpool.Outcomes[int])
 
     await runpool.in_thread(blocking_size)(1)  # type: ignore[arg-type]
     runpool.sync.for_each(size, urls, cancel_scope=anyio.CancelScope())  # type: ignore[call-overload]

@@ -7,7 +7,7 @@ import anyio
 import pytest
 from batch_calls import Calls
 from helpers import background, idle
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from loops import BACKENDS, now, run, settle, task_count
 from sweep import WAYS, cancel_after, sweep
@@ -265,6 +265,7 @@ LIMITERS = {
     kind=st.sampled_from(list(LIMITERS)),
     outage=st.sampled_from([(0, 0), (0, 3), (1.5, 6), (2.5, 25)]),
 )
+@example(plans=[(0, 1, False)], size=1, attempts=3, kind="adaptive", outage=(1.5, 6))
 def test_items_that_fail_for_a_while(backend, plans, size, attempts, kind, outage):
     async def job(item):
         await anyio.sleep(plans[item][0])

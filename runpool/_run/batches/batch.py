@@ -31,7 +31,7 @@ from ..._values.options import JobOptions
 from ..._values.retry import On
 from ..calls.call import Call
 from ..calls.callers import Callers
-from ..job import JobRecord, running
+from ..job import JobRecord, note_inner_call, running
 from .items import Caller, History, total_cost
 from .sending import Sending
 
@@ -96,6 +96,8 @@ class Batch:
         caller.waker = loop.waker(caller.forget_wait if caller.own_task in loop.held else None)
         caller.batch, self.callers[caller] = self, None
         self._host = self._host or caller
+        if caller.inside is not None:
+            note_inner_call(caller, *caller.inside)
         return caller
 
     def has_room_for(self, cost: Mapping[str, float]) -> bool:
@@ -215,10 +217,17 @@ class Batch:
             self._settle()
             reraise(unheard)
 
+    @property
+    def is_in_flight(self) -> bool:
+        job = self._job
+        return self._is_attempting and job is not None and not self._is_in_a_transports_line(job)
+
+    def _is_in_a_transports_line(self, job: Call) -> bool:
+        return job.link is not None and job.link.is_only_waiting(self._requests_before)
+
     def _resend_if_unsent(self, job: Call) -> None:
         """A host waits for its attempt, but not for one that is only in a transport's line."""
-        link = job.link
-        if self.callers and link is not None and link.is_only_waiting(self._requests_before):
+        if self.callers and self._is_in_a_transports_line(job):
             self._is_to_resend = True
             job.interrupt(JobCancelled("the batch has a new host"))
 

@@ -70,7 +70,10 @@ class Batcher:
             if caller.delay is None:
                 reraise(caller.take_error())
             history, caller.error, caller.value = caller.history, None, None
-            await anyio.sleep(caller.delay or 0)  # it is in no batch, and holds nothing
+            try:
+                await anyio.sleep(caller.delay or 0)  # it is in no batch, and holds nothing
+            finally:
+                caller.delay = None
 
     def _join(self, item: object, history: History | None) -> Caller:
         """If the item's key or cost is at fault, this raises, and no batch has been touched."""

@@ -27,6 +27,7 @@ class History:
     def __init__(self, first_started: float) -> None:
         self.used = 0  # of those that its `Retry` allows
         self.refusals = 0
+        self.was_servers_trouble = False  # in the latest call, which served other items
         self._calls, self._first_started = 0, first_started
 
     def count(self, attempts: int) -> None:
@@ -77,6 +78,14 @@ class Caller:
     @property
     def attempts_used(self) -> int:
         return 0 if self.history is None else self.history.used
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.batch is None or not self.batch.is_in_flight
+
+    @property
+    def is_over(self) -> bool:
+        return self.batch is None and self.delay is None
 
     def forget_wait(self) -> None:
         """It is being cancelled, and so is part of no deadlock."""

@@ -59,14 +59,15 @@ class Sending:
     def _begin(self, job: Call) -> None:
         """The job carries on from its items' history, so that none has more attempts than it may.
 
-        It is a suspect if each item has failed while others were served. So is one that is alone
-        after a split, once the server has served a call sent after that of its whole batch.
+        It is a suspect if each item has met trouble while others were served. So is one that is
+        alone after a split, once the server has served a call sent after its whole batch's.
         """
         self._began = job.scheduler.clock.now()
         counts = [each.attempts_used for each in self.sent]
         served = (job.key_state or job.scheduler.total).served
         is_overtaken = self.split_from is not None and 0 < self.split_from.call_number < served
-        is_suspect = all(counts) or (is_overtaken and len(counts) == 1)
+        are_suspects = all(each.history and each.history.was_servers_trouble for each in self.sent)
+        is_suspect = are_suspects or (is_overtaken and len(counts) == 1)
         if is_suspect or any(counts):
             self._head_start = max(counts)
             self._failures = carry_on(job, self._head_start, is_suspect=is_suspect)
@@ -94,6 +95,7 @@ class Sending:
             caller.history = history = caller.history or History(self._began)
             history.count(self._counted_here(job))
             wait, now = _wait_of(job, error, reading), job.scheduler.clock.now()
+            history.was_servers_trouble = wait is None and _is_servers(job, error, reading)
             caller.delay = history.delay_after(retry, error, reading, wait, now)
 
     def _counted_here(self, job: Call) -> int:

@@ -31,7 +31,7 @@ from ..._values.events import RunningJob
 from ..._values.options import DEFAULT_OPTIONS, JobOptions
 from ..._values.retry import Retry
 from ..attempt import finish_raised
-from ..job import Exchange, running
+from ..job import Exchange, note_inner_call, running
 from ..tasks.guard import new_guard
 from ..tasks.stepping import Steps
 from .call import Call
@@ -124,6 +124,7 @@ class Callers:
                 job.lends_place = source.maps_a_wrapper and caller.scheduler.loop is scheduler.loop
                 if exchange is not None:
                     job.link_to(*outer)
+                note_inner_call(job, *outer)
             job.submit(False, kwargs)
             if job.link is not None and job.state in ENDED:
                 job.left_line()
@@ -263,6 +264,8 @@ class Callers:
     ) -> None:
         """End the attempt that `begin` began. See `finish_raised`."""
         scheduler, holder, job.holder = self.scheduler, job.holder, None
+        if job.state in ENDED:  # its loop was closed, and the program is now exiting
+            return
         if holder in scheduler.loop.held:
             scheduler.loop.let_go(holder, job)
         if error is None:

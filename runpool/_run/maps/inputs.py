@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
 from contextvars import copy_context
 from itertools import count, repeat
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -145,3 +145,8 @@ class AsyncReader:
             scope.shield = True
             if inspect.isasyncgen(source):
                 await source.aclose()
+
+
+def is_all_read(items: object, count: int) -> bool:
+    """Whether that is known without reading on, which would use up an item."""
+    return is_inert(items) and isinstance(items, Sized) and count >= len(items)

@@ -13,7 +13,7 @@ from ..._admission.scheduler import Scheduler
 from ..._base import checks
 from ..._base.errors import Aborted, JobCancelled, is_outcome
 from ..._base.loops import protected
-from ..._base.raising import add_notes, in_one_line, note, reraise, stray
+from ..._base.raising import add_notes, note, reraise, stray
 from ..._checkpoint.change import Job
 from ..._checkpoint.checkpoint import Checkpoint
 from ..._checkpoint.store import MISSING, Store
@@ -21,12 +21,15 @@ from ..._pushback import READ_AHEAD, start_as_suspect
 from ..._values.events import Settled
 from ..._values.options import JobOptions
 from ..._values.pushback import Adaptive
+from ..._values.stop import Stop
 from ..job import JobRecord, enough_for, is_bare_wrapper, limiters_of
 from ..tasks.pool import Pool
-from .inputs import MOST_IN_ONE_GO, AsyncReader, Items, Reader, is_inert, open_plain
+from .failure_log import FailureLog
+from .inputs import MOST_IN_ONE_GO, AsyncReader, Items, Reader, is_all_read, is_inert, open_plain
 from .progress import Bar, Progress
 from .recorder import Recorder
 from .results import Results, settled_of
+from .wind_down import WindDown
 
 MOST_WAITING = 128  # items that wait for the limiter
 MOST_WAITING_WITH_KEYS = 10_000  # since a later item may have a key that is free
@@ -44,6 +47,7 @@ class MapRun:
         *,
         fail_fast: bool,
         max_failures: int | None,
+        stop: Stop | None,
         concurrency: float | Adaptive | None,
         scheduler: Scheduler | None,
         cancel_scope: Any,
@@ -91,8 +95,11 @@ class MapRun:
         self._is_collection = isinstance(items, Collection)
         self._input_is_inert = is_inert(items) or isinstance(items, AsyncIterable)
         self._aborted = False  # whether `cancel_scope` fired before any error
-        self._max_failures, self._failures = max_failures, 0
-        self.gave_up_on: BaseException | None = None  # the latest failure, from `max_failures` on
+        self._wind_down: WindDown | None = None
+        if max_failures is not None or stop is not None:
+            self._wind_down = WindDown(pool, max_failures, stop, self._cut_input)
+        self._has_unread_input = False  # for all that is known, once that has been cut short
+        self._failure_log: FailureLog | None = None
         self._delivered: JobRecord | None = None  # one whose result `_reload` has dealt with
 
     # Its life
@@ -102,7 +109,7 @@ class MapRun:
             self._input = open_plain(self._items)  # type: ignore[arg-type]
             # With a limiter, `on_settled` could see that the job still counts as active.
             if self._are_jobs_alike() and (self._on_settled is None or self._scheduler.private):
-                self.pool.workers.reload = self._reload
+                self.pool.workers.reload = self._choose_reload()
         with ExitStack() as opened:
             store = None
             if self._checkpoint is not None:
@@ -128,8 +135,9 @@ class MapRun:
         with self._surroundings as stack:
             if self._scope is not None:
                 _enter_scope(stack, self._scope)
-            if self._bar is not None:
-                stack.callback(self._bar.close)
+            if self._wind_down is not None:
+                stack.enter_context(self._wind_down)
+            stack.callback(self._sum_up)
             self._surroundings = stack.pop_all()
 
     def __exit__(self, *error: Any) -> Any:
@@ -138,7 +146,15 @@ class MapRun:
         self.reader = self._fetcher = None
         return self._surroundings.__exit__(*error)
 
+    def _sum_up(self) -> None:
+        log, done = self._failure_log, self._submitter.settled + self._resumed
+        summary = "" if log is None else log.log_summary(done)
+        if self._bar is not None:
+            self._bar.close(summary)
+
     def opened(self) -> None:
+        if self._wind_down is not None:
+            self._wind_down.review()
         if self._bar is not None:
             self.pool.spawn(self._bar.run, "runpool progress")
         if self._recorder is not None:
@@ -155,28 +171,43 @@ class MapRun:
 
     def take_ending(self) -> BaseException | None:
         """Whatever ended the map early."""
-        pool, cause = self.pool, self.gave_up_on
+        pool, wind_down = self.pool, self._wind_down
         caught = self._aborted and self._scope.cancelled_caught
-        is_done = pool.complete and cause is None
-        if is_done or (pool.errors and not caught) or not all(map(is_outcome, pool.errors)):
+        if self._is_done() or (pool.errors and not caught) or not all(map(is_outcome, pool.errors)):
             return self.take_error()
-        if cause is None:
-            aborted = Aborted(self._results.finished())
+        if wind_down is not None and wind_down.has_begun:
+            aborted = Aborted(self._results.finished(), wind_down.why())
+            aborted.__cause__ = wind_down.cause
         else:
-            why = f"the batch reached max_failures={self._max_failures}"
-            why += f", and the latest failure was {in_one_line(cause)}"
-            aborted = Aborted(self._results.finished(), why)
-            aborted.__cause__ = cause
+            aborted = Aborted(self._results.finished())
         add_notes(aborted, pool.errors)
         pool.errors[:] = [aborted]
         return self.take_error()
 
+    def _is_done(self) -> bool:
+        if self._wind_down is None or not self._wind_down.has_begun:
+            return self.pool.complete
+        return self._wind_down.cause is None and not (self._has_unread_input or self._unfinished())
+
     def take_error(self) -> BaseException | None:
-        error = self.pool.take_error()
-        unfinished = self.count - self._submitter.settled - self._resumed
+        error, unfinished = self.pool.take_error(), self._unfinished()
         if unfinished and isinstance(error, Exception) and not self._is_collection:
             note(error, f"{unfinished} item(s) had been read from the input and did not finish")
         return error
+
+    def _unfinished(self) -> int:
+        return self.count - self._submitter.settled - self._resumed
+
+    @property
+    def is_winding_down(self) -> bool:
+        return self._wind_down is not None and self._wind_down.has_begun
+
+    def _cut_input(self) -> None:
+        """`feed` stops the pool once no job runs."""
+        self._has_unread_input = not (self.exhausted or is_all_read(self._items, self.count))
+        if self.reader is not None and not self.exhausted and self.reader.task in self.pool.members:
+            self.pool.members[self.reader.task].cancel()
+        self.exhausted, self._submitter.has_input = True, False
 
     # Reading
 
@@ -185,7 +216,7 @@ class MapRun:
         # `on_settled` must see a result before the next item is read, and a fetch reads first.
         if self._are_jobs_alike() and self._on_settled is None:
             self._fetcher, self._input = reader, iter(reader.fetched.popleft, None)
-            self.pool.workers.fetch, self.pool.workers.reload = self._fetch, self._reload
+            self.pool.workers.fetch, self.pool.workers.reload = self._fetch, self._choose_reload()
         return reader
 
     def _fetch(self, job: JobRecord) -> Coroutine[Any, Any, None] | None:
@@ -247,6 +278,8 @@ class MapRun:
 
     def feed(self, _: object = None) -> None:
         self.needs_feeding = False
+        if self._wind_down is not None:
+            self._wind_down.review()
         if self.reader is not None:
             if self._fetcher is not None and self._fetcher.fetched:
                 self._fetcher.hand_in(but_for=self._fetcher.asked)
@@ -260,10 +293,10 @@ class MapRun:
                     return
         submitter = self._submitter
         if self.exhausted and not (submitter.active or submitter.pending or submitter.kept):
-            if self.gave_up_on is None:
-                self.pool.close(cancel_the_rest=self._bar is not None)
-            else:
+            if self.is_winding_down:
                 self.pool.stop()
+            else:
+                self.pool.close(cancel_the_rest=self._bar is not None)
             if self._recorder is not None:
                 self._recorder.wake()
 
@@ -301,12 +334,17 @@ class MapRun:
     def input_ended(self, error: BaseException) -> None:
         self.exhausted, self._submitter.has_input = True, False
         if isinstance(error, self.pool.loop.cancelled):
-            if self.gave_up_on is None:  # else `_give_up` has cancelled the read
+            if not self.is_winding_down:  # else `_cut_input` has cancelled the read
                 self.pool.stop(stray(error))
         elif not isinstance(error, StopIteration | StopAsyncIteration):
             self.pool.stop(error)
         elif self.reader is not None:
             self.feed()
+
+    def _choose_reload(self) -> Callable[[JobRecord], bool]:
+        if (wind_down := self._wind_down) is None:
+            return self._reload
+        return lambda job: not wind_down.is_due and self._reload(job)
 
     def _reload(self, job: JobRecord) -> bool:
         """Load the next item into a job that has just returned, keeping its slot.
@@ -366,13 +404,15 @@ class MapRun:
             return
         is_kept = self._recorder is not None and self._recorder.job_ended(job)
         if job.state == CANCELLED:
-            if isinstance(error, JobCancelled) and self.pool.open and self.gave_up_on is None:
+            if isinstance(error, JobCancelled) and self.pool.open and not self.is_winding_down:
                 self.pool.stop(error)  # it was cancelled by `clear_queue`
             return
         if error is not None and (self._fail_fast or not is_outcome(error)):
             self._stop_for(job, error)
-        elif error is not None and self._max_failures is not None:
-            self._count_failure(error, self._max_failures)
+        elif error is not None:
+            self._count_failure(job, error)
+        if self._wind_down is not None:
+            self._wind_down.review()
         if not is_kept:
             self._deliver(job)
 
@@ -383,21 +423,13 @@ class MapRun:
             note(error, f"raised by the item at index {job.index}")
         self.pool.stop(error)
 
-    def _count_failure(self, error: BaseException, most: int) -> None:
-        if self.pool.open or self.pool.complete:
-            self._failures += 1
-            if self._failures >= most:
-                self.gave_up_on = error
-            if self._failures == most:
-                self._give_up()
-
-    def _give_up(self) -> None:
-        """Cut the input short and drop the jobs that wait. `feed` stops the pool once none runs."""
-        if self.reader is not None and not self.exhausted and self.reader.task in self.pool.members:
-            self.pool.members[self.reader.task].cancel()
-        self.exhausted, self._submitter.has_input = True, False
-        self.pool.allows_retries = False
-        self._scheduler.withdraw_all(self._submitter, "the batch reached max_failures")
+    def _count_failure(self, job: JobRecord, error: BaseException) -> None:
+        if self._failure_log is None:
+            has_bar = self._bar is not None
+            self._failure_log = FailureLog(self._submitter, limiters_of(self._fn), has_bar)
+        self._failure_log.add(job, error)
+        if self._wind_down is not None:
+            self._wind_down.count_failure(error)
 
     def _deliver(self, job: JobRecord) -> None:
         """Hand over a job's value or error."""
@@ -409,6 +441,7 @@ class MapRun:
             return
         if self._on_settled is not None:
             self._tell_user(job)
+        job.error = None  # its frames may lead back to this record
 
     def _tell_user(self, job: JobRecord) -> None:
         try:

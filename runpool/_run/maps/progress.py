@@ -21,12 +21,13 @@ from ..._pushback import pushback_of
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+    Progress: TypeAlias = bool | str | tqdm[Any]
+else:  # for `typing.get_type_hints`: tqdm may not be installed
+    Progress = bool | str
+
 _REDRAW = 0.1
 _LOG_LINE = 60.0  # seconds between lines where the bar cannot be redrawn
 _UNIT = "job"
-
-
-Progress: TypeAlias = "bool | str | tqdm[Any]"
 
 
 def is_bar(value: object) -> bool:
@@ -94,12 +95,15 @@ class Bar:
                 await anyio.sleep(_LOG_LINE if self._bar is None else _REDRAW)
                 self._draw()
 
-    def close(self) -> None:
+    def close(self, summary: str) -> None:
         if not self._silent:
             with suppress(Exception):
                 self._draw()
         if self._bar is not None and not self._is_lent:
             self._bar.close()
+        if summary and not (self._silent or (self._is_lent and self._bar.disable)):
+            with suppress(Exception):
+                self._tqdm.write(summary, file=sys.stderr)
 
     def _draw(self) -> None:
         tally = self._counts

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from outcome import Error, Outcome, Value
 
 from ..._values.events import Settled
+from ..._values.outcomes import Outcomes
 from ..job import JobRecord
 
 _UNFINISHED = object()
@@ -79,8 +80,8 @@ class ResultList(Results):
         del entries[count:]
         return entries
 
-    def outcomes(self, count: int) -> list[Value[Any] | Error]:
-        return [_outcome(each) for each in self.values(count)]
+    def outcomes(self, count: int) -> Outcomes[Any]:
+        return Outcomes(map(_outcome, self.values(count)))
 
 
 def _outcome(entry: Any) -> Value[Any] | Error:

@@ -58,7 +58,7 @@ class Stream:
 
     def take_error(self, own: BaseException | None) -> BaseException | None:
         """What to raise as the block ends. `own` is the error of its body, if any."""
-        if own is None and self._map_run.gave_up_on is not None and not self._told_ending:
+        if own is None and self._map_run.is_winding_down and not self._told_ending:
             return self._map_run.take_ending()
         return self._map_run.take_error()
 
@@ -86,9 +86,8 @@ class Stream:
             return True
         if wanted and (buffer.ordered or map_run.exhausted or not map_run.wants_more()):
             return not pool.open and pool.can_finish(search)
-        return map_run.reader is None or search.can_finish(
-            map_run.reader.task
-        )  # it is yet to be read
+        # It is yet to be read.
+        return map_run.reader is None or search.can_finish(map_run.reader.task)
 
 
 class StreamBlock(AbstractAsyncContextManager[AsyncIterator[R], None]):

@@ -104,8 +104,11 @@ class QueueJob(JobRecord, Job[Any]):
 
     async def _result(self) -> Any:
         await (anyio.lowlevel.checkpoint() if self.state in ENDED else self.wait())
-        reraise(self.receive())
-        return self.value
+        try:
+            reraise(self.receive())
+            return self.value
+        finally:
+            del self  # this frame is in its error's traceback
 
     async def wait(self) -> None:
         """Wait until the job is over."""
