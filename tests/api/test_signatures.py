@@ -19,6 +19,7 @@ MAP = [
     ("concurrency", None),
     ("limiter", None),
     ("cancel_scope", None),
+    ("stop", None),
     ("on_settled", None),
     ("progress", False),
     ("checkpoint", None),

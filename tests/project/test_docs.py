@@ -64,7 +64,7 @@ def test_the_readmes_unattended_batch(tmp_path):
     with serve(respond) as api:
         settings = {"OPENAI_BASE_URL": api.url, "OPENAI_API_KEY": "unused"}
         for _ in range(2):
-            assert printed_by(program, tmp_path, "prompts.txt", **settings) == "Value('hi')\n" * 2
+            assert printed_by(program, tmp_path, "prompts.txt", **settings) == "hi\n" * 2
     assert len(asked) == 2
 
 

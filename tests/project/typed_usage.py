@@ -119,7 +119,7 @@ async def queue() -> None:
         group: Group[int] = queue.group()
         assert_type(group.add(size, "a"), Job[int])
         assert_type(await group.add_all([lambda: size("a")]), list[int])
-        assert_type(await group.settled(), runpool.Outcomes[int])
+        assert_type(await group.settled(), list[Value[int] | Error])
         assert_type((await queue.wait_until(lambda stats: stats.paused)).mean_wait, float)
 
         queue.add(size, 1)  # type: ignore[arg-type]
