@@ -55,12 +55,12 @@ class WindDown:
         return f"{reached}, and the latest failure was {in_one_line(self.cause)}"
 
     def count_failure(self, error: BaseException) -> None:
+        """`review` must follow."""
         if self._max_failures is not None and (self._pool.open or self._pool.complete):
             self._failures += 1
             if self._failures >= self._max_failures:
                 self.cause, self._pool.allows_retries = error, False
                 self._begin()
-                self.review()
 
     def review(self) -> None:
         """The map calls this before any job starts."""
