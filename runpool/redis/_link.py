@@ -270,7 +270,7 @@ class Link:
             call["sync"], call["overwrite"] = self._listener.declare(), self._overwrite
             call["follows_pauses"] = self._listener.follows_pauses
         if self._epoch is not None:
-            call["epoch"] = self._epoch
+            call["epoch"], call["earliest"] = self._epoch, self.timing.its_earliest(now)
         # A sync describes the present, so every op that led to it must come first.
         first = self._sent
         ops = self._outbox[first : None if "sync" in call else first + _MOST_OPS]

@@ -24,12 +24,14 @@ class Timing:
         self._round_trips: deque[float] = deque(maxlen=_SAMPLES)
         self._leads: deque[float] = deque(maxlen=_SAMPLES)  # the most that its clock is ahead
         self._lead = 0.0
+        self._least_lead = 0.0  # by the latest reply
         self._lag = 0.0  # how late our loop has lately been to start a job
 
     def measure(self, sent_at: float, its_time: float, received_at: float) -> None:
         self.lease_ends, self.safe_until = sent_at + self._lease, sent_at + 0.9 * self._lease
         self._round_trips.append(received_at - sent_at)
         self._leads.append(its_time - sent_at + _ROUNDING)
+        self._least_lead = its_time - received_at - _ROUNDING
         self.round_trip, self._lead = min(self._round_trips), min(self._leads)
 
     def forget_server(self) -> None:
@@ -37,6 +39,10 @@ class Timing:
 
     def to_our_clock(self, its: float) -> float:
         return its - self._lead
+
+    def its_earliest(self, ours: float) -> float:
+        """The least that the limiter's clock can say, when ours says this."""
+        return ours + self._least_lead
 
     @property
     def slack(self) -> float:

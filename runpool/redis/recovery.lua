@@ -12,6 +12,7 @@ end
 -- shows by itself. A step forward would end leases early, and shows against the caller's own clock,
 -- which says how long ago its last call was. A call that was merely delayed looks the same, so the
 -- first time it is turned away, and this returns nil. If its next round agrees, it was a step.
+-- The clock then goes on from the earliest that it can be: one that ran ahead would open a rate.
 local function read_clock(stored)
   local time = redis.call("TIME")
   local wall = time[1] + time[2] / 1e6
@@ -20,17 +21,18 @@ local function read_clock(stored)
   end
   local reading, client = wall + stored.offset, get("client:" .. me)
   local expected = client and call.clock > client.clock and client.called_at + call.clock - client.clock
+  local earliest = math.max(stored.time, call.epoch == stored.epoch and call.earliest or 0)
   if client and call.round <= (client.doubted or -1) then
     return nil
   elseif reading < stored.time then
-    reading = math.max(stored.time, (expected or 0) - call.round_trip)
+    reading = earliest
   elseif expected and reading > expected + patience(client) then
     if not client.doubted then
       client.doubted = call.round
       redis.call("HSET", STATE, "client:" .. me, cmsgpack.pack(client))
       return nil
     end
-    reading = math.max(stored.time, expected)
+    reading = earliest
   elseif not client and reading > stored.time + 1.2 * stored.heartbeat and a_known_client_listens() then
     reading = stored.time + 1.2 * stored.heartbeat -- or that one would have called since
   end

@@ -316,3 +316,21 @@ def test_a_step_of_the_servers_clock_neither_opens_nor_stalls_a_rate(redis, seco
     assert most_in(1, fleet) == 10
     # The step may expire the keys, and a loss of state holds grants back for 1.1 heartbeats.
     assert longest_gap(fleet.starts())[0] < (HEARTBEAT + 3 if seconds > 0 else 4)
+
+
+@pytest.mark.parametrize("seconds", [+5, -12])
+def test_a_step_after_a_slow_call_does_not_put_the_limiters_clock_ahead(redis, seconds):
+    with SteppedClock(redis) as clock, operator(clock, rate={"limit": 10}) as tell:
+        with Fleet(clock, rate={"limit": 10}) as fleet:
+            (worker,) = fleet.add()
+            clock.delay = 0.15
+            tell("statistics")
+            clock.delay = 0
+            fleet.goes_on(worker, starts=10)
+            time.sleep(0.2)  # the worker now waits for the rate, and makes no call
+            clock.step(seconds)
+            for _ in range(40):  # any call grants what is due
+                tell("statistics")
+                time.sleep(0.03)
+            fleet.goes_on(worker, starts=10)
+    assert most_in(1, fleet) == 10
