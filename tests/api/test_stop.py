@@ -22,6 +22,7 @@ from sweep import WAYS, cancel_after, sweep
 
 from runpool import (
     Aborted,
+    Checkpoint,
     Limiter,
     Rate,
     Retry,
@@ -80,8 +81,9 @@ async def test_running_jobs_finish_and_no_other_starts(clock, door, kind):
     assert sorted(error.finished) == sorted(paid.begun) == sorted(paid.done) == list(range(6))
 
 
-async def test_nothing_is_raised_if_nothing_was_left_undone(clock):
-    call = lambda stop: map_concurrent(Paid().call, range(6), concurrency=3, stop=stop)  # noqa: E731
+@pytest.mark.parametrize("items", [range(6), set(range(6)), dict.fromkeys(range(6)).keys()])
+async def test_nothing_is_raised_if_nothing_was_left_undone(clock, items):
+    call = lambda stop: map_concurrent(Paid().call, items, concurrency=3, stop=stop)  # noqa: E731
     assert await stopped(call, (15, None)) == list(range(6))
 
 
@@ -140,6 +142,64 @@ async def test_a_stream_yields_what_was_in_flight_and_then_raises(clock):
     assert (type(await stopped(call, (15, None))), seen) == (Aborted, [0, 1, 2, 3])
 
 
+async def test_a_stream_that_is_left_just_after_the_request_raises_too(clock):
+    stop = Stop()
+    with pytest.raises(Aborted, match="asked to stop"):
+        async with stream_settled(Paid().call, range(99), stop=stop) as results:
+            await anext(results)
+            stop.request()
+
+
+def test_and_so_does_a_blocking_one():
+    stop = Stop()
+    with pytest.raises(Aborted), sync.stream_settled(abs, range(999), stop=stop) as results:
+        next(results)
+        stop.request()
+
+
+@pytest.mark.parametrize("retry", [None, Retry()])
+@pytest.mark.parametrize("door", [map_concurrent, map_settled])
+async def test_a_job_whose_own_map_is_stopped_is_left_undone(clock, door, retry, tmp_path):
+    async def call(stop):
+        async def job(seconds):
+            paid = quick if seconds == 10 else slow
+            return await map_concurrent(paid.call, range(30 // seconds), concurrency=1, stop=stop)
+
+        return await door(job, [10, 30], stop=stop, retry=retry, checkpoint=kept)
+
+    quick, slow, kept = Paid(10), Paid(30), Checkpoint(tmp_path / "run.db", version=1)
+    error = await stopped(call, (5, None))
+    assert (list(error.finished), quick.done, slow.done, now()) == ([1], [0], [0], 30)
+    assert not list(kept.failures())
+
+
+async def test_a_map_inside_a_running_job_finishes_unless_it_has_the_stop_too(clock):
+    async def job(_):
+        return await map_concurrent(Paid().call, range(3), concurrency=1)
+
+    error = await stopped(lambda stop: map_settled(job, "ab", concurrency=1, stop=stop), (5, None))
+    assert (error.finished[0].value, now()) == ([0, 1, 2], 30)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_an_input_that_fails_as_it_is_closed_cuts_no_job_short(clock, waits):
+    async def items():
+        try:
+            yield 0
+            await anyio.sleep(100 * waits)
+            yield 1
+        finally:
+            raise KeyError
+
+    paid = Paid()
+    with pytest.RaisesGroup(KeyError):
+        await stopped(
+            lambda stop: map_settled(paid.call, items(), concurrency=1 + waits, stop=stop),
+            (5, None),
+        )
+    assert paid.done == [0]
+
+
 WAITING = {
     "a wrapper's cap": lambda call: Limiter(2)(call),
     "a wrapper's rate": lambda call: Limiter(rate=Rate(2, per=1000))(call),
@@ -159,7 +219,32 @@ async def test_a_job_that_only_waits_is_not_running(clock, where):
     assert (len(paid.done), now()) == (2, pytest.approx(10, abs=0.1))
 
 
-async def test_nor_is_it_for_max_failures(clock):
+@pytest.mark.parametrize("where", WAITING)
+async def test_but_one_that_has_been_served_is_not_made_to_pay_again(clock, where):
+    async def job(item):
+        return [await limited(item), await limited(-item)]
+
+    paid = Paid()
+    limited = WAITING[where](paid.call)
+    error = await stopped(
+        lambda stop: map_settled(job, range(1, 9), concurrency=9, stop=stop), (15, None)
+    )
+    assert sorted(n for each in error.finished.values() for n in each.value) == sorted(paid.begun)
+
+
+async def test_the_call_that_a_last_failure_makes_room_for_is_not_sent(clock):
+    async def job(item):
+        begun.append(item)
+        await anyio.sleep(1)
+        raise KeyError
+
+    begun = []
+    with pytest.raises(Aborted):
+        await map_settled(Limiter(1)(job), range(9), max_failures=2)
+    assert len(begun) == 2
+
+
+async def test_nor_is_a_waiting_job_running_for_max_failures(clock):
     async def job(item):
         if item == 3:
             await anyio.sleep(1)

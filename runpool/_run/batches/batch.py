@@ -92,6 +92,7 @@ class Batch:
         caller, loop = Caller(), self.loop
         caller.item, caller.cost, caller.history, caller.loop = item, cost, history, loop
         caller.error = caller.delay = None
+        caller.was_served = False
         caller.own_task, caller.inside = loop.task(), running.get()
         caller.waker = loop.waker(caller.forget_wait if caller.own_task in loop.held else None)
         caller.batch, self.callers[caller] = self, None
@@ -132,8 +133,7 @@ class Batch:
             options.key = self.key
             options.cost = self._charge_for(self._cost)
             self._host.waker.wake()
-            self._job = self._batcher.callers.submit(options, True, self._call)
-            self._job.shared = self._sending
+            self._job = self._batcher.callers.submit(options, fn=self._call, shared=self._sending)
             if self.loop.waits and not self._can_finish(waits.Search(self.loop)):
                 waits.review(self.loop, [each.own_task for each in self.callers])
 
@@ -315,6 +315,7 @@ class Batch:
         elif job.state == SUCCEEDED and sending.results is not None:
             for caller, result in zip(sending.sent, sending.results, strict=True):
                 if caller.batch is self:
+                    caller.was_served = not isinstance(result, BaseException)
                     caller.batch, caller.value = None, result
                     caller.waker.wake()
                     if isinstance(result, BaseException):

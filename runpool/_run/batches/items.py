@@ -59,7 +59,7 @@ class Caller:
 
     __slots__ = (
         "batch", "cost", "delay", "error", "history", "inside", "item", "loop", "own_task",
-        "traceback", "value", "waker",
+        "traceback", "value", "waker", "was_served",
     )  # fmt: skip
 
     batch: Any  # a `Batch`. None once it has its answer, or has left.
@@ -71,6 +71,7 @@ class Caller:
     waker: Waker
     history: History | None
     value: Any
+    was_served: bool
     error: BaseException | None
     traceback: TracebackType | None  # of `error` as first raised: other callers may raise it too
     delay: float | None  # with an `error`: the seconds after which to join another batch, if at all

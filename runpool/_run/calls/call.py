@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import anyio
 
-from ..._admission.records import ENDED, HELD, PENDING, RUNNING
+from ..._admission.records import ENDED, HELD, NOT_BEGUN, PENDING, RUNNING, SUCCEEDED
 from ..._base.loops import Waker
 from ..job import JobRecord, running
 from .link import Link
@@ -39,12 +39,15 @@ class Call(JobRecord):
 
     @property
     def is_waiting(self) -> bool:
-        return self.state in PENDING
+        return self.state in NOT_BEGUN
+
+    @property
+    def was_served(self) -> bool:
+        return self.state == SUCCEEDED
 
     @property
     def is_over(self) -> bool:
-        """To the job that has made it. A batched call is no one job's: each has its `Caller`."""
-        return self.state in ENDED or self.shared is not None
+        return self.state in ENDED
 
     def on_held(self) -> None:
         outer: Any = self.outer

@@ -31,7 +31,7 @@ from ..._values.events import RunningJob
 from ..._values.options import DEFAULT_OPTIONS, JobOptions
 from ..._values.retry import Retry
 from ..attempt import finish_raised
-from ..job import Exchange, note_inner_call, running
+from ..job import Exchange, Shared, note_inner_call, running
 from ..tasks.guard import new_guard
 from ..tasks.stepping import Steps
 from .call import Call
@@ -102,6 +102,7 @@ class Callers:
         args: tuple[Any, ...] = (),
         kwargs: Mapping[str, Any] | None = None,
         exchange: Exchange | None = None,
+        shared: Shared | None = None,
     ) -> Call:
         scheduler, outer = self.scheduler, running.get()
         if scheduler.limits.key_rules.limits_keys:
@@ -113,8 +114,8 @@ class Callers:
             may_wait and not self._decides_late and self.submitter.pending < self._max_pending
         )
         job.shed_by = self if may_wait else None
-        job.holder = job.outer = job.loan = job.shared = None
-        job.lends_place, job.exchange = False, exchange
+        job.holder = job.outer = job.loan = None
+        job.lends_place, job.exchange, job.shared = False, exchange, shared
         scheduler.claim()
         try:
             job.waker = scheduler.loop.waker()
@@ -124,7 +125,8 @@ class Callers:
                 job.lends_place = source.maps_a_wrapper and caller.scheduler.loop is scheduler.loop
                 if exchange is not None:
                     job.link_to(*outer)
-                note_inner_call(job, *outer)
+                if shared is None and caller.shared is None:  # a batch is no one job's
+                    note_inner_call(job, *outer)
             job.submit(False, kwargs)
             if job.link is not None and job.state in ENDED:
                 job.left_line()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
+from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator
 from contextvars import copy_context
 from itertools import count, repeat
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -144,9 +144,12 @@ class AsyncReader:
                     self._on_end(error)
             scope.shield = True
             if inspect.isasyncgen(source):
-                await source.aclose()
+                try:
+                    await source.aclose()
+                except Exception as error:
+                    self._on_end(error)
 
 
 def is_all_read(items: object, count: int) -> bool:
     """Whether that is known without reading on, which would use up an item."""
-    return is_inert(items) and isinstance(items, Sized) and count >= len(items)
+    return isinstance(items, Collection) and count >= len(items)

@@ -34,6 +34,7 @@ from .wind_down import WindDown
 MOST_WAITING = 128  # items that wait for the limiter
 MOST_WAITING_WITH_KEYS = 10_000  # since a later item may have a key that is free
 
+_END_OF_INPUT = StopIteration, StopAsyncIteration
 _used_scopes: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -166,6 +167,8 @@ class MapRun:
     def stopping(self, error: BaseException | None) -> None:
         if self._recorder is not None:
             self._recorder.wake()
+        if self._wind_down is not None:
+            self._wind_down.pool_is_stopping()
         if self._scope is not None and not self.pool.errors and self._scope.cancel_called:
             self._aborted = True
 
@@ -336,10 +339,13 @@ class MapRun:
         if isinstance(error, self.pool.loop.cancelled):
             if not self.is_winding_down:  # else `_cut_input` has cancelled the read
                 self.pool.stop(stray(error))
-        elif not isinstance(error, StopIteration | StopAsyncIteration):
+        elif isinstance(error, _END_OF_INPUT):
+            if self.reader is not None:
+                self.feed()
+        elif self.is_winding_down and self.pool.open and is_outcome(error):
+            self.pool.errors.append(error)  # it is the call's, once the running jobs have finished
+        else:
             self.pool.stop(error)
-        elif self.reader is not None:
-            self.feed()
 
     def _choose_reload(self) -> Callable[[JobRecord], bool]:
         if (wind_down := self._wind_down) is None:
@@ -404,7 +410,8 @@ class MapRun:
             return
         is_kept = self._recorder is not None and self._recorder.job_ended(job)
         if job.state == CANCELLED:
-            if isinstance(error, JobCancelled) and self.pool.open and not self.is_winding_down:
+            is_left_undone = self._wind_down is not None and self._wind_down.is_due
+            if isinstance(error, JobCancelled) and self.pool.open and not is_left_undone:
                 self.pool.stop(error)  # it was cancelled by `clear_queue`
             return
         if error is not None and (self._fail_fast or not is_outcome(error)):

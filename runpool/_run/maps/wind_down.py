@@ -32,7 +32,7 @@ class WindDown:
         self._pool, self._stop, self._cut_input = pool, stop, cut_input
         self._max_failures, self._failures = max_failures, 0
         self._grace_ends = math.inf
-        self._inner = pool.submitter.inner_calls = InnerCalls()
+        self._inner = pool.submitter.inner_calls = InnerCalls(lambda: self.is_due)
 
     def __enter__(self) -> None:
         if self._stop is not None:
@@ -72,6 +72,11 @@ class WindDown:
             pool.scheduler.withdraw_all(pool.submitter, "the batch is ending")
         if pool.scheduler.clock.now() >= self._grace_ends:
             pool.stop()
+
+    def pool_is_stopping(self) -> None:
+        """A request may have come so lately that nothing has acted on it yet."""
+        if self.is_due and self._pool.open:
+            self._begin()
 
     def _begin(self) -> None:
         if not self.has_begun:
