@@ -216,3 +216,6 @@ class Group(Generic[R]):
 def _outcome(job: QueueJob) -> Value[Any] | Error:
     error = job.receive()
     return Value(job.value) if error is None else Error(error)
+
+
+Group.__module__ = "runpool"

@@ -251,3 +251,6 @@ class Queue:
 
 def _place(ticket: Ticket) -> tuple[bool, tuple[float, float]]:
     return ticket.state in (BACKING_OFF, HELD), ticket.place
+
+
+Queue.__module__ = "runpool"

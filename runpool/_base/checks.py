@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 import reprlib
 from collections.abc import Callable, Hashable, Mapping
 from datetime import timedelta
@@ -12,6 +13,7 @@ from types import CoroutineType, FunctionType, MethodType
 from typing import Any, NoReturn, TypeAlias
 
 Seconds: TypeAlias = float | timedelta
+StrPath: TypeAlias = str | os.PathLike[str]
 
 _OWN_OPTIONS = {"Rate": "a Limiter's rate=", "Bucket": "a Limiter's rate=", "Limiter": "limiter="}
 

@@ -104,8 +104,9 @@ def own_frames_dropped(error: BaseException) -> BaseException:
 
     The frames and notes of earlier raisings of the same object go too.
     """
-    BaseException.with_traceback(error, _users_part(error.__traceback__))
-    _cut_repeats(error)
+    BaseException.with_traceback(error, first := _users_part(error.__traceback__))
+    if first is not None and first.tb_next is not None:
+        _cut_repeats(error)
     _drop_stale_notes(error)
     return error
 

@@ -5,20 +5,20 @@ place to start reading. Starts and successes come in through `Pushback`, the sch
 """
 
 from .failures import Failures, carry_on, failures_of, is_suspect, start_as_suspect
-from .outage.timing import READ_AHEAD
-from .pushback import Pushback, pushback_of
+from .listening import new_pushback, pushback_of
+from .trouble import READ_AHEAD
 from .verdict import Failure, Verdict, is_final, on_failure, pause_for
 
 __all__ = [
     "READ_AHEAD",
     "Failure",
     "Failures",
-    "Pushback",
     "Verdict",
     "carry_on",
     "failures_of",
     "is_final",
     "is_suspect",
+    "new_pushback",
     "on_failure",
     "pause_for",
     "pushback_of",

@@ -8,38 +8,18 @@ of its key if it has one, and else the *wider* one, which is nearly always the l
 from __future__ import annotations
 
 from itertools import count
-from typing import NamedTuple
 
 from .._admission.records import Loan, Scope, Ticket
 from .._admission.scheduler import Scheduler
 from .._values.pushback import GIVE_UP
-from .adaptive.tuning import Tuning
 from .failures import Failures, failures_of, is_worth_waiting_for
 from .outage.circuit import Circuit
 from .outage.standing import Tools
 from .outage.timing import began
 from .pacing import PacedCircuit
+from .trouble import Situation, Trouble
 
 KEYS_REMEMBERED = 10_000  # of those that have been served
-
-
-class Trouble(NamedTuple):
-    """A failure that is the server's."""
-
-    tunings: list[Tuning]  # those that it means overload to
-    wait: float | None  # for a refusal: the seconds that it has named
-    pauses: bool  # whether it speaks for the job's whole key, limiter or map, and not just the job
-    ban: float  # for one that is not worth waiting out: seconds for which to fail jobs unsent
-
-
-class Situation(NamedTuple):
-    """How a job's circuits stand, once they have been told of its failure."""
-
-    scope: Scope  # that of its own circuit
-    was_open: bool  # whether any of them was, before this failure
-    is_open: bool
-    has_given_up: bool
-    is_first_pause: bool
 
 
 class Circuits:

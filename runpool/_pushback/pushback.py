@@ -22,11 +22,6 @@ from .pacing import PacedCircuit
 from .stalls import Stalls
 
 
-def pushback_of(scheduler: Scheduler) -> Pushback | None:
-    """A scheduler has none until a `Breaker`, an `Adaptive` or a refusal needs one."""
-    return scheduler.listener if isinstance(scheduler.listener, Pushback) else None
-
-
 class Pushback:
     def __init__(self, scheduler: Scheduler, breaker: Breaker | None = None) -> None:
         self._scheduler, self._total, self._breaker = scheduler, scheduler.total, breaker

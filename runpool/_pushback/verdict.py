@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._admission.records import BACKING_OFF, FAILED, HELD, Ticket
 from .._admission.scheduler import Scheduler
@@ -23,10 +23,12 @@ from .._base.raising import chain, is_rejection
 from .._base.replies.reading import Reading
 from .._base.replies.services import Meaning
 from .._values.retry import LONGEST_PAUSE, Retry, delay_after, is_overload, retry_afters
-from .circuits import Situation, Trouble
 from .failures import Failures, failures_of, own_error
-from .outage.waiting import source_of
-from .pushback import Pushback, pushback_of
+from .listening import pushback_of
+from .trouble import Situation, Trouble, source_of
+
+if TYPE_CHECKING:
+    from .pushback import Pushback
 
 NO_CREDIT_LASTS = 60.0  # seconds after which the server is asked again, in case someone has paid
 

@@ -18,7 +18,6 @@ from .._base.raising import shortened
 from .._base.replies.reading import Reply, read_reply
 from .._base.replies.services import IDEMPOTENT, PUSHBACK, Meaning
 from .._base.replies.shapes import attribute, reply_of, status_of
-from .._checkpoint.job.ownership import Ownership
 from .._pushback import pushback_of
 from .job import JobRecord, running
 
@@ -99,6 +98,8 @@ def is_response(value: object) -> bool:
 
 
 def _is_librarys(kind: type) -> bool:
+    from .._checkpoint.job.ownership import Ownership  # slow to import
+
     bases = [each for each in kind.__mro__ if "Response" in each.__name__]
     return not all(map(Ownership().owns, bases))
 

@@ -85,7 +85,7 @@ class JobOptions:
         return next((each[2] for each in self.computed if each[0] == "key"), self.key)
 
     def computes(self, name: str) -> bool:
-        return any(each[0] == name for each in self.computed)
+        return bool(self.computed) and any(each[0] == name for each in self.computed)
 
 
 DEFAULT_OPTIONS = JobOptions()

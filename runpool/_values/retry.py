@@ -102,7 +102,9 @@ def check_retry(retry: object) -> Retry | None:
 
 def retry_afters(error: BaseException | None) -> list[RetryAfter]:
     """The requests to pause that `error` consists of. Empty if it holds anything else."""
-    inside = [] if error is None else leaves(error)
+    if not isinstance(error, (RetryAfter, BaseExceptionGroup)):
+        return []
+    inside = leaves(error)
     asked = [leaf for leaf in inside if isinstance(leaf, RetryAfter)]
     return asked if len(asked) == len(inside) else []
 

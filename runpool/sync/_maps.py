@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
+import runpool
+
 from .._api import limiter as api
 from .._api.maps import make_buffer
-from .._base.checks import Seconds
-from .._checkpoint.checkpoint import Checkpoint, StrPath
+from .._base.checks import Seconds, StrPath
 from .._run.maps.inputs import Items
 from .._run.maps.progress import Progress
 from .._run.maps.results import ResultList, Results
@@ -34,7 +35,7 @@ class _Options(TypedDict, Generic[T, R], total=False):
     stop: Stop | None
     on_settled: Callable[[Settled[T, R]], object] | None
     progress: Progress
-    checkpoint: StrPath | Checkpoint | None
+    checkpoint: StrPath | runpool.Checkpoint | None
     timeout: Seconds | None
     retry: Retry | None
     priority: float | Callable[[T], float]
@@ -73,7 +74,7 @@ def map_concurrent(
     stop: Stop | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: Progress = False,
-    checkpoint: StrPath | Checkpoint | None = None,
+    checkpoint: StrPath | runpool.Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
@@ -109,7 +110,7 @@ def map_settled(
     stop: Stop | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: Progress = False,
-    checkpoint: StrPath | Checkpoint | None = None,
+    checkpoint: StrPath | runpool.Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
@@ -137,7 +138,7 @@ def for_each(
     stop: Stop | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: Progress = False,
-    checkpoint: StrPath | Checkpoint | None = None,
+    checkpoint: StrPath | runpool.Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
@@ -168,7 +169,7 @@ def stream_concurrent(
     stop: Stop | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: Progress = False,
-    checkpoint: StrPath | Checkpoint | None = None,
+    checkpoint: StrPath | runpool.Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,
@@ -210,7 +211,7 @@ def stream_settled(
     stop: Stop | None = None,
     on_settled: Callable[[Settled[T, R]], object] | None = None,
     progress: Progress = False,
-    checkpoint: StrPath | Checkpoint | None = None,
+    checkpoint: StrPath | runpool.Checkpoint | None = None,
     timeout: Seconds | None = None,
     retry: Retry | None = None,
     priority: float | Callable[[T], float] = 0,

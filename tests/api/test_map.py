@@ -534,7 +534,13 @@ async def test_workers_are_reused_under_a_rate_and_few_stay_idle(clock):
         await anyio.sleep(1 if item else 5)
         return task_count()
 
-    assert (await map_concurrent(burst, range(500), concurrency=500))[0] - before == 129
+    async def with_more_to_come():
+        for item in range(500):
+            yield item
+        await anyio.sleep(9)
+
+    assert (await map_concurrent(burst, range(500), concurrency=500))[0] - before == 1
+    assert (await map_concurrent(burst, with_more_to_come(), concurrency=500))[0] - before == 130
 
 
 @MAPS

@@ -180,7 +180,8 @@ def test_inheritance_is_shallow():
 
 
 def test_public_classes_are_pickled_under_the_packages_name():
-    kinds = [each for each in map(vars(runpool).get, runpool.__all__) if isinstance(each, type)]
+    public = [getattr(runpool, name) for name in runpool.__all__]
+    kinds = [each for each in public if isinstance(each, type)]
     assert {each.__module__ for each in kinds} == {"runpool"}
 
 

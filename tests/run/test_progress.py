@@ -22,12 +22,13 @@ class Terminal(io.StringIO):
 async def test_a_terminal_shows_done_of_total_and_the_counts(clock, monkeypatch):
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
     probe, retry = Probe(lambda n: n, fail={1}), Retry(2, backoff=1, jitter=False)
+    threads = set(threading.enumerate())  # other bars may have left one of tqdm's
     await map_settled(probe, [1, 5, 5], retry=retry, progress="pages")
     frames = screen.getvalue().split("\r")
     assert any("0/3" in each and "running=2, retrying=1]" in each for each in frames)
     assert any("1/3" in each and "failed=1, running=2]" in each for each in frames)
     assert re.match(r"pages: 100%.*3/3 \[\d\d:\d\d<.*s.*, failed=1\] *\n", frames[-1])
-    assert not any("tqdm" in type(thread).__module__ for thread in threading.enumerate())
+    assert set(threading.enumerate()) <= threads
 
 
 @pytest.mark.parametrize("ending", ["failure", "cancellation", "break"])

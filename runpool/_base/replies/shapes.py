@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from .headers import Headers
 from .reading import LONGEST_BODY, Reply
@@ -100,6 +98,8 @@ def _body_of(holder: object) -> str:
 
 
 def _as_text(body: object) -> str:
+    import json
+
     with suppress(Exception):
         if isinstance(body, str | bytes):
             start = body[:LONGEST_BODY]
@@ -118,6 +118,8 @@ def _start_of(pieces: Iterator[str]) -> str:
 
 
 def _origin_of(response: Any) -> str:
+    from urllib.parse import urlsplit
+
     with suppress(Exception):  # it has no request, or no valid port
         url = urlsplit(str(getattr(response, "request_info", response).url))
         return f"{url.hostname}:{url.port or PORTS[url.scheme]}"

@@ -16,11 +16,12 @@ from ..._base.line import Entry, is_in_line
 from ..._base.raising import in_one_line
 from ..failures import calls_made, failures_of, is_worth_waiting_for, own_error
 from ..holds import LONG
+from ..trouble import READ_AHEAD, source_of
 from .schedule import earliest_end, gives_up_at, probe_due
 from .standing import Spell, Standing, Tools, Wait
 from .states import BANNED, CLOSED, DRAINING, Change, after
-from .timing import FIRST_GAP, HUNG, MOMENT, READ_AHEAD, began
-from .waiting import RetryBudget, source_of
+from .timing import FIRST_GAP, HUNG, MOMENT, began
+from .waiting import RetryBudget
 
 
 class Arrival(Enum):

@@ -12,7 +12,7 @@ from itertools import chain
 
 from ..._admission.records import IN_LINE, PENDING, KeyState, Loan, Scope, Submitter, Ticket
 from ..failures import is_worth_waiting_for
-from .waiting import source_of
+from ..trouble import source_of
 
 
 def shares_of(

@@ -12,8 +12,6 @@ QUOTA_WAIT = 70.0  # the least for refused jobs, so that a quota for each minute
 BAN_GAP = 600.0  # between probes of a server that has asked for over an hour
 MOMENT = 0.01  # that a map has to replace a job, before we see whether it has any left
 
-READ_AHEAD = 1000  # jobs that a map may have set aside, so a probe can get past that many bad ones
-
 
 def length_of_wait(shares: float, breaker: Breaker, at_least: float = 0) -> float:
     """Each share is worth `give_up / failures`, and there is always one."""

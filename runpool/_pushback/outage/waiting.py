@@ -6,7 +6,7 @@ from collections.abc import Callable
 from math import inf
 from random import Random
 
-from ..._admission.records import Submitter, Ticket
+from ..._admission.records import Ticket
 from ..._base.line import Entry, Line
 from ..failures import failures_of
 
@@ -75,8 +75,3 @@ class RetryBudget:
         """Just after a success is the worst time to try a quota, so a retry goes at any time."""
         if self.not_before <= now:
             self.not_before = now + seconds * random.random()
-
-
-def source_of(ticket: Ticket) -> Submitter:
-    """The map or queue that the job is part of, if any, even through another limiter."""
-    return (ticket.outer or ticket).submitter

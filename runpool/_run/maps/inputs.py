@@ -74,7 +74,7 @@ class AsyncReader:
         self._waker = pool.loop.waker()
         self._pool, self._items = pool, items
         self._wants_more, self._on_item, self._on_end = wants_more, on_item, on_end
-        pool.spawn(self._run, "runpool reader")
+        pool.start_member(self._run, "runpool reader")
 
     def wake(self) -> None:
         self._waker.wake()

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Coroutine, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._admission.records import CANCELLED, ENDED
 from ..._admission.scheduler import Scheduler
@@ -14,10 +14,7 @@ from ..._base import checks
 from ..._base.errors import Aborted, JobCancelled, is_outcome
 from ..._base.loops import protected
 from ..._base.raising import add_notes, note, reraise, stray
-from ..._checkpoint.change import Job
-from ..._checkpoint.checkpoint import Checkpoint
-from ..._checkpoint.store import MISSING, Store
-from ..._pushback import READ_AHEAD, start_as_suspect
+from ..._pushback import READ_AHEAD
 from ..._values.events import Settled
 from ..._values.options import JobOptions
 from ..._values.pushback import Adaptive
@@ -27,9 +24,11 @@ from ..tasks.pool import Pool
 from .failure_log import FailureLog
 from .inputs import MOST_IN_ONE_GO, AsyncReader, Items, Reader, is_all_read, is_inert, open_plain
 from .progress import Bar, Progress
-from .recorder import Recorder
 from .results import Results, settled_of
 from .wind_down import WindDown
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
 
 MOST_WAITING = 128  # items that wait for the limiter
 MOST_WAITING_WITH_KEYS = 10_000  # since a later item may have a key that is free
@@ -54,7 +53,7 @@ class MapRun:
         cancel_scope: Any,
         on_settled: Callable[[Settled[Any, Any]], object] | None,
         progress: Progress,
-        checkpoint: Checkpoint | None,
+        checkpoint: object,
     ) -> None:
         self.pool = pool = Pool(self, scheduler, concurrency, before_clear=self._before_clear)
         pool.scheduler.limits.require_key(options)
@@ -84,17 +83,17 @@ class MapRun:
                 lambda: self._resumed,
             )
         )
-        self._checkpoint = checkpoint
-        self._recorder: Recorder | None = None  # once the checkpoint is open
+        self._recorder: Recorder | None = None
         if checkpoint is not None:
-            self._job = Job(fn, options.given_key, checkpoint)
-            pool.submitter.keeps_places = True
+            from .recorder import Recorder  # it brings SQLite, and much else
+
+            self._recorder = Recorder(pool, checkpoint, fn, options.given_key, self._deliver)
         self._keyed = options.key is not None or options.computes("key")
         self._takes_turns = pool.scheduler.limits.fair and options.computes("key")
         self._input: Iterator[tuple[int, Any]] | None = None  # unless only a reader has it
         self._fetcher: AsyncReader | None = None  # the reader, if workers may ask it for items
         self._is_collection = isinstance(items, Collection)
-        self._input_is_inert = is_inert(items) or isinstance(items, AsyncIterable)
+        self._input_is_inert = is_inert(items) or self.open_reader is not None
         self._aborted = False  # whether `cancel_scope` fired before any error
         self._wind_down: WindDown | None = None
         if max_failures is not None or stop is not None:
@@ -111,19 +110,19 @@ class MapRun:
             # With a limiter, `on_settled` could see that the job still counts as active.
             if self._are_jobs_alike() and (self._on_settled is None or self._scheduler.private):
                 self.pool.workers.reload = self._choose_reload()
-        with ExitStack() as opened:
-            store = None
-            if self._checkpoint is not None:
-                store = Store(self._checkpoint, self._job, self._items)
-                opened.callback(store.close)  # in case the recorder never runs
+        self._surroundings = ExitStack()
+        if self._recorder is None:
             self.pool.prepare()
-            self._recorder = None if store is None else Recorder(self.pool, store, self._deliver)
+            return
+        with self._surroundings as opened:
+            opened.enter_context(self._recorder.open_store(self._items))
+            self.pool.prepare()
             self._surroundings = opened.pop_all()
 
     def _are_jobs_alike(self) -> bool:
         """Whether one record could stand for item after item."""
         is_timed = self._options.retry is not None and self._options.retry.deadline is not None
-        return not (self._keyed or self._options.computed or self._checkpoint or is_timed)
+        return not (self._keyed or self._options.computed or self._recorder or is_timed)
 
     @protected
     async def run(self) -> None:
@@ -132,19 +131,22 @@ class MapRun:
         reraise(self.take_ending())
 
     def __enter__(self) -> None:
-        """Surround the pool's tasks with the user's cancel scope and the progress bar."""
-        with self._surroundings as stack:
+        """Surround the pool's tasks with the user's cancel scope and its `Stop`."""
+        try:
             if self._scope is not None:
-                _enter_scope(stack, self._scope)
+                _enter_scope(self._surroundings, self._scope)
             if self._wind_down is not None:
-                stack.enter_context(self._wind_down)
-            stack.callback(self._sum_up)
-            self._surroundings = stack.pop_all()
+                self._surroundings.enter_context(self._wind_down)
+        except BaseException:
+            self._surroundings.close()
+            raise
 
     def __exit__(self, *error: Any) -> Any:
         # Only the collector can free a map, and the input may be large.
         self._items, self._input, self.open_reader = (), None, None
         self.reader = self._fetcher = None
+        if self._failure_log is not None or self._bar is not None:
+            self._surroundings.callback(self._sum_up)
         return self._surroundings.__exit__(*error)
 
     def _sum_up(self) -> None:
@@ -157,9 +159,9 @@ class MapRun:
         if self._wind_down is not None:
             self._wind_down.review()
         if self._bar is not None:
-            self.pool.spawn(self._bar.run, "runpool progress")
+            self.pool.start_helper(self._bar.run, "runpool progress")
         if self._recorder is not None:
-            self.pool.spawn(self._recorder.run, "runpool checkpoint")
+            self.pool.start_helper(self._recorder.run, "runpool checkpoint")
         if self.open_reader is not None:
             self.reader = self.open_reader()
         self.job_changed(None)
@@ -287,7 +289,7 @@ class MapRun:
             if self._fetcher is not None and self._fetcher.fetched:
                 self._fetcher.hand_in(but_for=self._fetcher.asked)
             self.reader.wake()
-        else:
+        elif not self.exhausted:
             last = self.count + MOST_IN_ONE_GO
             while self.wants_more() and self.pool.open:
                 # An item that fails at once may stop the map, when the scheduler gets to say so.
@@ -321,16 +323,14 @@ class MapRun:
         )
         if self._recorder is not None:
             try:
-                stored = self._recorder.look_up(index, item)
+                is_stored = self._recorder.look_up(job)
             except BaseException as error:
                 pool.stop(error)
                 return True
-            if stored is not MISSING:
-                job.value, self._resumed = stored, self._resumed + 1
+            if is_stored:
+                self._resumed += 1
                 self._deliver(job)
                 return True
-            if self._recorder.is_suspect(index):
-                start_as_suspect(job)
         job.submit()
         return job.state not in ENDED
 
@@ -381,7 +381,7 @@ class MapRun:
         return False
 
     def expects_more(self) -> bool:
-        return True
+        return not self.exhausted or self._submitter.pending > 0
 
     def job_changed(self, job: JobRecord | None) -> None:
         if job is None:

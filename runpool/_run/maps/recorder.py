@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -20,8 +20,11 @@ import anyio.to_thread
 
 from ..._admission.records import FAILED, REJECTED, SUCCEEDED
 from ..._base.errors import JobCancelled, Rejected, is_outcome
-from ..._base.loops import protected
-from ..._checkpoint.store import Store
+from ..._base.loops import Waker, protected
+from ..._checkpoint.change import Job
+from ..._checkpoint.checkpoint import Checkpoint
+from ..._checkpoint.store import MISSING, Store
+from ..._pushback import start_as_suspect
 from ..job import JobRecord
 from ..responses import error_in
 from ..tasks.pool import Pool
@@ -36,26 +39,37 @@ def _is_failure(error: BaseException) -> bool:
 
 
 class Recorder:
-    def __init__(self, pool: Pool, store: Store, deliver: Callable[[JobRecord], None]) -> None:
+    def __init__(
+        self, pool: Pool, given: Any, fn: Any, key: object, deliver: Callable[[JobRecord], None]
+    ) -> None:
+        """`given` is the user's `checkpoint` option."""
+        self._checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given)
+        self._job = Job(fn, key, self._checkpoint)
         self.ready = False  # whether the map may read
-        self._pool, self._store, self._deliver = pool, store, deliver
-        self._waker = pool.loop.waker()
+        self._pool, self._deliver = pool, deliver
+        pool.submitter.keeps_places = True
+        self._waker: Waker | None = None  # once it runs
         self._ended: list[JobRecord] = []  # whose outcomes wait for the next commit
         self._read_until = math.inf  # while items are being looked up in this pass of the loop
 
-    def look_up(self, index: int, item: object) -> Any:
-        """The item's stored value, or MISSING if it is to be run."""
+    def open_store(self, items: Any) -> AbstractContextManager[object]:
+        """Gives what closes the store, in case `run` never does."""
+        self._store = Store(self._checkpoint, self._job, items)
+        return closing(self._store)
+
+    def look_up(self, job: Any) -> bool:
+        """Give a new job its stored value and return True, or else what is known of its past."""
         if self._read_until == math.inf:
             self._read_until = monotonic() + _LONGEST_READ
             self.wake()
-        value = self._store.look_up(item, index)
+        value = self._store.look_up(job.args[0], job.index)
         if monotonic() > self._read_until:
             self.ready = False
-        return value
-
-    def is_suspect(self, index: int) -> bool:
-        """Whether an item that is to be run has failed before, while others were served."""
-        return self._store.was_suspect(index)
+        if value is not MISSING:
+            job.value = value
+        elif self._store.was_suspect(job.index):
+            start_as_suspect(job)
+        return value is not MISSING
 
     def job_ended(self, job: Any) -> bool:
         """Return whether its outcome is held back, to be delivered once it is committed."""
@@ -78,12 +92,14 @@ class Recorder:
         return is_held_back
 
     def wake(self) -> None:
-        self._waker.wake()
+        if self._waker is not None:
+            self._waker.wake()
 
     @protected
     async def run(self) -> None:
         """It outlasts any cancellation, since a job may yet return as it is being cancelled."""
         pool, store = self._pool, self._store
+        self._waker = pool.loop.waker()
         with anyio.CancelScope(shield=True):
             await self._call(store.start, store.work_to_start)
             while pool.open or pool.submitter.active or self._ended or store.has_changes:

@@ -83,7 +83,7 @@ class WindDown:
             self.has_begun = True
             self._cut_input()
             self._cancel_those_that_only_wait()
-            self._pool.spawn(self._keep_looking, "runpool wind-down")
+            self._pool.start_helper(self._keep_looking, "runpool wind-down")
 
     def _cancel_those_that_only_wait(self) -> None:
         for job in self._inner.jobs_that_only_wait():

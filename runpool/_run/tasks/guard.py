@@ -41,6 +41,8 @@ GRACE = 10  # seconds that a cancelled job has for its clean-up, on asyncio
 PATIENCE = 1  # seconds for which work that cannot be cancelled is waited for in silence
 _MOST_PASSES_TO_WAKE = 3  # of the loop, for which a job that is about to wake is left to do so
 
+NOTHING = object()  # for `Guard.awaited`. On asyncio, a job that only yields waits for None.
+
 
 @dataclass
 class _Pause:
@@ -79,7 +81,7 @@ class Guard(ABC):
         # Whoever steps the job sets `stepped` to it, and `awaited` to what it waits for. While
         # `watching` is true, it also calls `before_wait` each time that the job is about to wait.
         self.stepped: object = None
-        self.awaited: object = None
+        self.awaited: object = NOTHING
         self.watching = False
 
     @abstractmethod
@@ -141,6 +143,9 @@ class Guard(ABC):
         return overdue()
 
     def before_wait(self) -> None: ...
+
+    def show_deadline(self, when: float) -> None:
+        """See `deadline.py`."""
 
     def thread_was_cancelled(self) -> None:
         """`check_cancelled` has raised in the job's thread, and that counts as its cancellation."""
@@ -226,7 +231,7 @@ class _AsyncioGuard(Guard):
     async def __aexit__(self, *_: object) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self.stepped = self.awaited = None
+        self.stepped, self.awaited = None, NOTHING
         if not self.used:  # the group has never had a task, so it is only a scope: save it a pass
             self._phase = _Phase.OVER
             self._screen.__exit__(None, None, None)
@@ -246,6 +251,9 @@ class _AsyncioGuard(Guard):
 
     def cancelled_from_outside(self) -> bool:
         return self.task.cancelling() > self._requests or overdue()
+
+    def show_deadline(self, when: float) -> None:
+        self._outer.cancel_scope.deadline = when
 
     # One timer serves job after job: it is left to ring early, and then set again.
 
@@ -305,7 +313,7 @@ class _AsyncioGuard(Guard):
             if self._phase is not _Phase.AIMING:
                 return
             if passes >= _MOST_PASSES_TO_WAKE:  # it always has a reply waiting, as on a fast socket
-                self.awaited = None
+                self.awaited = NOTHING
             self._screen.shield = False
             if not self._task_info.has_pending_cancellation():
                 self._enter(_Phase.SHIELDED, screen=False)

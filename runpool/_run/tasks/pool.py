@@ -13,7 +13,6 @@ from contextvars import Context, copy_context
 from typing import Any
 
 import anyio
-import anyio.abc
 
 from ..._admission import deadlock
 from ..._admission.alarm import ClockWatcher
@@ -21,10 +20,12 @@ from ..._admission.limits import LocalLimits
 from ..._admission.records import Submitter
 from ..._admission.scheduler import Scheduler
 from ..._base import waits
-from ..._base.loops import Task, protected
+from ..._base.loops import Task, overdue, protected
 from ..._base.raising import add_notes, reraise, without_cancellation
 from ..._values.pushback import Adaptive, cap_or_adaptive
 from ..job import new_scheduler
+from .children import Children, Work, new_children
+from .deadline import CallersDeadline
 from .guard import Guard, new_guard
 from .roles import JobSource
 from .workers import Workers
@@ -64,7 +65,7 @@ class Pool:
         self.errors: list[BaseException] = []
         self.changed = waits.Waiters()  # woken when it opens and ends, and as its source likes
         self.members: dict[Task, Guard] = {}  # the tasks that run users' code
-        self._tasks: anyio.abc.TaskGroup | None = None  # until it is stopped
+        self._tasks: Children | None = None  # until it is stopped
         self._served = self._stopped = self._keeps_time = False
 
     # Its life
@@ -76,21 +77,21 @@ class Pool:
         self.context, self.opener = copy_context(), loop.task()
         self.waker = loop.waker()  # that of the task which watches the clock
         self._server = loop.waker(on_cancel=self._server_cancelled)
+        self.deadline = CallersDeadline(self.members.values(), self._server.wake)
 
     @protected
     async def _serve(self, surroundings: AbstractContextManager[object] | None) -> None:
         """Run until `close` or `stop`. Raises only cancellation; the rest goes in `errors`."""
         try:
             with surroundings or nullcontext():
-                async with anyio.create_task_group() as self._tasks:
+                async with new_children(self.loop, self.stop) as self._tasks:
                     await self.loop.checkpoint_if_cancelled()
                     self._served, self.open = True, not self._stopped
                     try:
                         self.scheduler.attach(self.submitter)
                         self._source.opened()
                         self.changed.wake()
-                        while self.open:
-                            await self._server.wait()
+                        await self._wait_while_open()
                     finally:
                         if not self.complete:
                             self.stop()
@@ -101,22 +102,33 @@ class Pool:
             self.errors.extend(real.exceptions if isinstance(real, BaseExceptionGroup) else [real])
         finally:
             self._tasks, self.ended = None, True
+            self.opener = None  # or it would pass for state that a job keeps by its task
             self.changed.wake()
             try:
                 self.scheduler.detach(self.submitter)
             finally:
                 self.scheduler.unclaim()
 
+    async def _wait_while_open(self) -> None:
+        try:
+            while self.open:
+                if self.loop.name == "asyncio":
+                    self.deadline.read()
+                await self._server.wait()
+        finally:
+            self.deadline.hide()
+
     async def serve_here(self, surroundings: AbstractContextManager[object]) -> None:
         """Serve in the calling task, which counts as waiting for every job."""
+        task = self.opener
         try:
-            waits.watch(self.loop, self.opener, self.can_finish, self.stop)
+            waits.watch(self.loop, task, self.can_finish, self.stop)
             await self._serve(surroundings)
         except BaseException:
             if not self.errors:  # an error outranks cancellation, as it does in a task group
                 raise
         finally:
-            self.loop.waits.pop(self.opener, None)
+            self.loop.waits.pop(task, None)
 
     async def enter_block(self, surroundings: AbstractContextManager[object] | None = None) -> None:
         """Serve in a task of its own, beside a block that must end with `leave_block`."""
@@ -161,7 +173,7 @@ class Pool:
             self.waker.wake()
             self._server.wake()
             if cancel_the_rest and self._tasks is not None:
-                self._tasks.cancel_scope.cancel()
+                self._tasks.cancel_helpers()
             self.scheduler.look_again()  # someone else must watch the clock now
 
     def stop(self, error: BaseException | None = None) -> None:
@@ -173,7 +185,8 @@ class Pool:
         tasks, self._tasks = self._tasks, None
         if tasks is not None and not self.complete:
             self._cancel_members()
-            tasks.cancel_scope.cancel()
+            tasks.cancel_helpers()
+            self._server.wake()
             self.scheduler.withdraw_all(self.submitter, "the work was stopped")
 
     def stop_for(self, error: BaseException | None) -> None:
@@ -182,12 +195,14 @@ class Pool:
             self.errors[:] = [error, *(each for each in self.errors if each is not error)]
         self.stop()
 
+    def is_overdue(self) -> bool:
+        """For a member: whether the caller's deadline has passed, and has yet to cancel it."""
+        return self.deadline.has_passed() if self.loop.name == "asyncio" else overdue()
+
     def _server_cancelled(self) -> None:
         self.open = False
         if self.loop.name == "asyncio":
-            # anyio cancels the tasks of a scope before those of the scopes inside it. So the
-            # guards go up before an enclosing scope's cancellation can reach any job.
-            self._cancel_members()
+            self._cancel_members()  # on trio they are in the scope that was cancelled
 
     def _cancel_members(self) -> None:
         for guard in self.members.values():
@@ -220,15 +235,16 @@ class Pool:
 
     # Its tasks
 
-    def spawn(self, fn: Callable[[], Any], name: str, context: Context | None = None) -> None:
-        """Start a task in `context` or else the pool's, and not in that of whoever made room."""
+    def start_member(self, work: Work, name: str, context: Context | None = None) -> None:
+        """Start a task that enters `membership` at once. It runs in `context` or else the pool's,
+        and not in that of whoever made room."""
+        if self._tasks is not None:
+            self._tasks.start_member(work, name, self.context if context is None else context)
 
-        def start() -> None:
-            if self._tasks is not None:
-                origin = self.context if context is None else context
-                self._tasks.create_task(fn(), name=name, context=origin.copy())
-
-        self.loop.from_task(start)
+    def start_helper(self, work: Work, name: str) -> None:
+        """Start a task that runs none of the user's async code."""
+        if self._tasks is not None:
+            self._tasks.start_helper(work, name, self.context)
 
     def membership(self) -> Membership:
         return Membership(self)
@@ -242,7 +258,7 @@ class Pool:
     def _clock_watcher(self) -> ClockWatcher | None:
         if self.open and not self._keeps_time:
             self._keeps_time = True
-            self.spawn(self._keep_time, "runpool timer")
+            self.start_helper(self._keep_time, "runpool timer")
         return self if self.open else None
 
     @protected
@@ -265,6 +281,7 @@ class Membership:
         pool, loop = self._pool, self._pool.loop
         self._guard = guard = await new_guard(loop).__aenter__()
         pool.members[guard.task] = guard
+        pool.deadline.show_to(guard)
         loop.parents[guard.task], loop.held[guard.task] = pool.opener, [None]
         return guard
 
@@ -274,6 +291,8 @@ class Membership:
         loop.let_go(task, None)
         if error is not None and (real := without_cancellation(error, loop.cancelled)) is not None:
             pool.stop(real)
-        with suppress(loop.cancelled):  # a stray task.cancel() must not stop the other tasks
+        try:  # noqa: SIM105 (`suppress` costs a fiftieth of a small map)
             await self._guard.__aexit__()
+        except loop.cancelled:  # a stray task.cancel() must not stop the other tasks
+            pass
         return True

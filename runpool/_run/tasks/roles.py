@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from contextvars import Context
 from typing import Any, Protocol
@@ -10,6 +9,7 @@ from typing import Any, Protocol
 from ..._admission.records import Submitter
 from ..._admission.scheduler import Scheduler
 from ..._base.loops import Loop
+from .children import Work
 from .guard import Guard
 
 
@@ -47,7 +47,9 @@ class Employer(Protocol):
     allows_retries: bool
     errors: list[BaseException]
 
-    def spawn(self, fn: Callable[[], Any], name: str, context: Context | None = None) -> None: ...
+    def start_member(self, work: Work, name: str, context: Context | None = None) -> None: ...
+
+    def is_overdue(self) -> bool: ...
 
     def membership(self) -> AbstractAsyncContextManager[Guard]: ...
 

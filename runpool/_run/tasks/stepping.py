@@ -30,7 +30,7 @@ from ..._base.loops import unprotected
 from ..._base.raising import own_frames_dropped
 from ..job import JobRecord, running
 from ..responses import NOT_RESPONSES, is_to_read, read_ahead, read_returned
-from .guard import Guard
+from .guard import NOTHING, Guard
 
 _RETURNED = object()  # what `_call_each` yields in place of a request when a job has returned
 
@@ -128,7 +128,7 @@ def _step(
         context = job.context.copy()
         request = context.run(send, job)
     if guard is not None:
-        guard.stepped = guard.awaited = None
+        guard.stepped, guard.awaited = None, NOTHING
 
 
 @unprotected

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import copy_context
 from itertools import count
 from typing import Any
 
 from ..._admission.records import GRANTED, NOT_BEGUN, RUNNING, SUCCEEDED
-from ..._base.loops import Waker, overdue, protected
+from ..._base.loops import Waker, protected
 from ..attempt import finish_raised
 from ..job import JobRecord
+from .guard import NOTHING
 from .reuse import footprint, needs_a_task_each
 from .roles import Employer, JobSource
 from .stepping import Fetch, Steps
@@ -39,7 +39,7 @@ class Workers:
     def assign(self, job: JobRecord) -> None:
         if needs_a_task_each(self._pool.loop):
             worker = _Worker(self._pool, self, self._source, job)
-            self._pool.spawn(worker.work, _next_name(), job.context)
+            self._pool.start_member(worker.work, _next_name(), job.context)
             return
         self.ready.append(job)
         if len(self.ready) > self.free and job.submitter.starting > self.free:
@@ -61,7 +61,8 @@ class Workers:
             if self._idle:
                 self._idle.popitem()[0].wake()
             else:
-                self._pool.spawn(_Worker(self._pool, self, self._source, None).work, _next_name())
+                worker = _Worker(self._pool, self, self._source, None)
+                self._pool.start_member(worker.work, _next_name())
 
     async def park_worker(self) -> bool:
         """Wait to be needed. Return False, no longer counted as free, to exit instead."""
@@ -113,28 +114,33 @@ class _Worker:
     @protected
     async def work(self) -> None:
         pool = self._pool
-        async with pool.membership() as guard:
-            self._guard, self._footprint = guard, footprint(guard.task)
-            self._clean = self._footprint()
-            self._clean_in_job = self._clean + 1 if self._reusable else None  # the 1 is `job.task`
-            self._workers.free += not self._reusable  # `assign` has not counted it
-            with suppress(pool.loop.cancelled):  # a stray task.cancel(), or the pool's own
-                while await self._wait_for_job():
-                    # With a task factory, the task's own context has the factory's part too.
-                    context = copy_context() if self._clean_in_job is None else None
-                    try:
-                        fetch = self._workers.fetch if context is None else None
-                        await Steps(self._begin(), guard, self._next_job, context, fetch)
-                    except BaseException as error:
-                        self._fail(error)
-                    self._job = None
-                    if guard.used:
-                        self._reusable = False
-                    elif guard.timeout is not None:
-                        guard.set_timeout(None)
-                if self._reusable and pool.open:  # it has parked for the last time
-                    return
+        async with pool.membership() as guard:  # which also absorbs a cancellation
+            self._guard = guard
+            if self._reusable:
+                self._footprint = footprint(guard.task)
+                self._clean = self._footprint()
+                self._clean_in_job = self._clean + 1  # the 1 is `job.task`
+            else:
+                self._workers.free += 1  # `assign` has not counted it
+            while await self._wait_for_job():
+                try:
+                    await self._steps()
+                except BaseException as error:
+                    self._fail(error)
+                self._job = None
+                if guard.used:
+                    self._reusable = False
+                elif guard.timeout is not None:
+                    guard.set_timeout(None)
+            if self._reusable and pool.open:  # it has parked for the last time
+                return
         self._workers.retire_worker()
+
+    def _steps(self) -> Steps:
+        if self._reusable:
+            return Steps(self._begin(), self._guard, self._next_job, None, self._workers.fetch)
+        # With a task factory, the task's own context has the factory's part too.
+        return Steps(self._begin(), self._guard, self._finish, copy_context())
 
     async def _wait_for_job(self) -> bool:
         """Put a granted job in `_job`, to be begun at once. Return False if it is time to go."""
@@ -153,7 +159,7 @@ class _Worker:
                 or (self._source.needs_feeding and not workers.ready)
             ):
                 # Jobs that never await must not starve others, or outrun a deadline.
-                workers.past_deadline, self._must_yield = overdue(), False
+                workers.past_deadline, self._must_yield = pool.is_overdue(), False
                 await loop.checkpoint()
             elif not workers.ready:
                 if not await workers.park_worker():
@@ -200,9 +206,7 @@ class _Worker:
             if guard.timeout is not None:
                 guard.set_timeout(guard.timeout)
             return job
-        self._workers.free += 1
-        self._must_yield = not waited
-        self._scheduler.finish(job, SUCCEEDED, None, self._source.feed)
+        self._finish(job, waited)
         if (
             go_on
             and not (self._workers.past_deadline or self._loop.doomed)
@@ -211,12 +215,17 @@ class _Worker:
             return self._begin()
         return None
 
+    def _finish(self, job: JobRecord, waited: bool) -> None:
+        self._workers.free += 1
+        self._must_yield = not waited
+        self._scheduler.finish(job, SUCCEEDED, None, self._source.feed)
+
     def _fail(self, error: BaseException) -> None:
         job, pool, workers = self._job, self._pool, self._workers
         if job is None or job.state != RUNNING:  # it is a subscriber's exit request
             raise error
-        self._must_yield = self._guard.awaited is None  # it has failed without ever waiting
-        self._guard.stepped = self._guard.awaited = None
+        self._must_yield = self._guard.awaited is NOTHING  # it has failed without ever waiting
+        self._guard.stepped, self._guard.awaited = None, NOTHING
         self._reusable = self._reusable and isinstance(error, Exception)
         workers.free += 1
         retry = job.retry if pool.allows_retries and not pool.errors else None
