@@ -45,6 +45,8 @@ def count(name: str, value: Any) -> int:
 
 
 def cap(name: str, value: Any) -> float:
+    if type(value) is int and value >= 1:
+        return value
     wanted = "a whole number from 1, or math.inf for no limit"
     if option := _OWN_OPTIONS.get(type(value).__name__):
         wanted += f" (a {type(value).__name__} goes in {option})"

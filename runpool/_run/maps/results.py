@@ -67,7 +67,8 @@ class ResultList(Results):
 
     def _put(self, index: int, entry: object) -> None:
         if index >= len(self._entries):
-            self._entries += [_UNFINISHED] * (index + 16 + min(index, 1024) - len(self._entries))
+            spare = min(16 + index, 1024)
+            self._entries += [_UNFINISHED] * (index + spare - len(self._entries))
         self._entries[index] = entry
 
     def finished(self) -> dict[int, Outcome[Any]]:

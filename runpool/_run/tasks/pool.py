@@ -210,12 +210,12 @@ class Pool:
 
     def take_error(self) -> BaseException | None:
         """The first error, with the others in its notes. An exit request goes first."""
+        if not self.errors:
+            return None
         errors, self.errors = self.errors, []
         errors.sort(key=lambda error: isinstance(error, Exception))
         # A generator that is closed around the block does not hide what went wrong in it.
         errors = [error for error in errors if not isinstance(error, GeneratorExit)] or errors
-        if not errors:
-            return None
         add_notes(errors[0], errors[1:])
         return errors[0]
 

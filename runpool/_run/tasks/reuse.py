@@ -30,11 +30,11 @@ def needs_a_task_each(loop: Loop) -> bool:
     return loop.task_factory() not in _HARMLESS_FACTORIES or not _COUNTS_REFERENCES
 
 
-def footprint(task: Any) -> Callable[[], int]:
+def footprint(loop: Loop, task: Any) -> Callable[[], int]:
     """A function whose answer changes when someone keeps state by `task`, or cancels it."""
     if not _COUNTS_REFERENCES:
         return count().__next__
-    return (_AsyncioFootprint if asyncio.isfuture(task) else _Footprint)(task).count
+    return (_AsyncioFootprint if loop.name == "asyncio" else _Footprint)(task).count
 
 
 # Classes, since a closure is ten objects for the collector, and some jobs need a worker each.

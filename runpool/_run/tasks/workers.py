@@ -64,8 +64,8 @@ class Workers:
                 worker = _Worker(self._pool, self, self._source, None)
                 self._pool.start_member(worker.work, _next_name())
 
-    async def park_worker(self) -> bool:
-        """Wait to be needed. Return False, no longer counted as free, to exit instead."""
+    def keeps_idle_worker(self) -> bool:
+        """A worker has nothing to do, and is no longer free. It must park, or else exit."""
         self.free -= 1
         self._pool.review_waiters()
         if not self._pool.open or len(self._idle) >= MOST_IDLE:
@@ -74,13 +74,16 @@ class Workers:
             while self._idle:
                 self._wake_worker()  # each finds nothing to do, and exits
             return False
+        return True
+
+    async def park_worker(self) -> None:
+        """Wait to be needed."""
         self._idle[waker := self._pool.loop.waker()] = None
         try:
             await waker.wait()
         finally:
             if self._idle.pop(waker, True) is None:  # nobody needed it: it was cancelled
                 self.free += 1
-        return True
 
     def retire_worker(self) -> None:
         """A free worker is leaving for good. Another must do what it was counted on for."""
@@ -97,8 +100,9 @@ class _Worker:
     """One task. It counts as free from its start to its end, except while it has a job."""
 
     __slots__ = (
-        "_clean", "_clean_in_job", "_footprint", "_guard", "_job", "_loop", "_must_yield",
-        "_own_job", "_pool", "_reload", "_reusable", "_scheduler", "_source", "_workers",
+        "_clean", "_clean_in_job", "_footprint", "_guard", "_has_had_a_job", "_job", "_loop",
+        "_must_yield", "_own_job", "_pool", "_reload", "_reusable", "_scheduler", "_source",
+        "_workers",
     )  # fmt: skip
 
     def __init__(
@@ -109,7 +113,7 @@ class _Worker:
         self._own_job = own_job  # if the task was made for one job, and must run no other
         self._job: JobRecord | None = None
         self._reusable = own_job is None
-        self._must_yield = False
+        self._must_yield = self._has_had_a_job = False
 
     @protected
     async def work(self) -> None:
@@ -117,7 +121,7 @@ class _Worker:
         async with pool.membership() as guard:  # which also absorbs a cancellation
             self._guard = guard
             if self._reusable:
-                self._footprint = footprint(guard.task)
+                self._footprint = footprint(self._loop, guard.task)
                 self._clean = self._footprint()
                 self._clean_in_job = self._clean + 1  # the 1 is `job.task`
             else:
@@ -127,7 +131,7 @@ class _Worker:
                     await self._steps()
                 except BaseException as error:
                     self._fail(error)
-                self._job = None
+                self._job, self._has_had_a_job = None, True
                 if guard.used:
                     self._reusable = False
                 elif guard.timeout is not None:
@@ -162,11 +166,12 @@ class _Worker:
                 workers.past_deadline, self._must_yield = pool.is_overdue(), False
                 await loop.checkpoint()
             elif not workers.ready:
-                if not await workers.park_worker():
+                if not workers.keeps_idle_worker():
                     break
+                await workers.park_worker()
             elif loop.doomed and loop.is_doomed(self._guard.task):
                 await loop.checkpoint()
-            elif self._footprint() != self._clean:
+            elif self._has_had_a_job and self._footprint() != self._clean:
                 self._reusable = False
             elif self._take_ready_job():
                 return True
