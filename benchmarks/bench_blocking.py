@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 import httpx
 from bench_core import with_aiometer, with_gather, with_runpool, with_streamable
-from harness import AT_ONCE, race, table, worker_loop
+from harness import AT_ONCE, HAS_PYARALLEL, race, table, worker_loop
 from loopback import serve
 
 import runpool
@@ -41,6 +41,12 @@ async def sync_face(job, items):
 
 async def sync_from_generator(job, items):
     return runpool.sync.map_concurrent(job, iter(items), concurrency=THREADS)
+
+
+async def with_pyarallel(job, items):
+    import pyarallel
+
+    return pyarallel.parallel_map(job, items, workers=THREADS).values()
 
 
 def http_server(pipe):
@@ -82,9 +88,15 @@ def run():
         "runpool, in_thread": in_thread,
     }
     blocking = {"runpool.sync": sync_face, "runpool.sync, from an iterator": sync_from_generator}
+    if HAS_PYARALLEL:
+        blocking["pyarallel"] = with_pyarallel
     for backend, more in [("asyncio", blocking), ("trio", {})]:
         times = race(backend, threads | more, 2000, clock=time.perf_counter, job=blocks)
         found += rows("10 ms blocking calls", backend, times, "ThreadPoolExecutor")
+
+    at_once = {"ThreadPoolExecutor": executor} | blocking
+    times = race("asyncio", at_once, 10_000, clock=time.perf_counter, job=abs)
+    found += rows("calls that return at once", "asyncio", times, "ThreadPoolExecutor")
 
     here, there = multiprocessing.Pipe()
     server = multiprocessing.get_context("spawn").Process(target=http_server, args=[there])

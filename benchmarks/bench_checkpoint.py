@@ -18,7 +18,7 @@ import numpy
 import openai
 import pandas
 import pydantic
-from harness import AT_ONCE, table
+from harness import AT_ONCE, HAS_PYARALLEL, table
 
 import runpool
 from runpool._checkpoint.job.fingerprint import fingerprint
@@ -54,6 +54,13 @@ async def with_joblib(folder, items):
     return await runpool.map_concurrent(cached, items, concurrency=AT_ONCE)
 
 
+async def with_pyarallel(folder, items):
+    import pyarallel
+
+    options = {"concurrency": AT_ONCE, "checkpoint": folder / "db"}
+    return (await pyarallel.async_parallel_map(job, items, **options)).values()
+
+
 def both_runs(contender):
     """Microseconds an item for a first run, and for a second that finds everything stored."""
     with tempfile.TemporaryDirectory() as folder:
@@ -67,6 +74,8 @@ def both_runs(contender):
 
 def against_peers():
     contenders = {"runpool": with_checkpoint, "diskcache": with_diskcache, "joblib": with_joblib}
+    if HAS_PYARALLEL:
+        contenders["pyarallel"] = with_pyarallel
     rounds = [{name: [*both_runs(way)] for name, way in contenders.items()} for _ in range(ROUNDS)]
     rows = []
     for run, work in enumerate(["first run", "full resume"]):

@@ -12,7 +12,7 @@ import asyncio_pool
 import matplotlib.pyplot as plt
 import streamable
 import trio
-from harness import AT_ONCE, ROOT, race, table, worker_loop
+from harness import AT_ONCE, HAS_PYARALLEL, ROOT, in_calls_of, race, table, worker_loop
 
 import runpool
 
@@ -53,6 +53,12 @@ async def with_asyncio_pool(job, items):
     return await asyncio_pool.AioPool(size=AT_ONCE).map(job, items)
 
 
+async def with_pyarallel(job, items):
+    import pyarallel
+
+    return (await pyarallel.async_parallel_map(job, items, concurrency=AT_ONCE)).values()
+
+
 async def with_gather(job, items):
     semaphore = asyncio.Semaphore(AT_ONCE)
 
@@ -84,6 +90,7 @@ PEERS = {
         "aioitertools": with_aioitertools,
         "asyncio-pool": with_asyncio_pool,
         "gather + Semaphore": with_gather,
+        **({"pyarallel": with_pyarallel} if HAS_PYARALLEL else {}),
     },
     "trio": {"aiometer": with_aiometer, "nursery + CapacityLimiter": with_nursery},
 }
@@ -106,15 +113,24 @@ def draw(results):
     figure.savefig(ROOT / "docs" / "benchmarks.svg", metadata={"Date": None})
 
 
+def in_tens(backend, contenders):
+    small = {name: partial(in_calls_of, 10, each) for name, each in contenders.items()}
+    return race(backend, small, 5000)
+
+
 def run():
     ours = {FLOOR: worker_loop, OURS: with_runpool, WITH_BAR: with_progress}
     results = {backend: race(backend, ours | peers) for backend, peers in PEERS.items()}
     draw(results)
-    return table(
-        ["backend", "contender", "µs an item", "relative to runpool"],
-        [
-            [backend, name, f"{time:.2f}", f"{time / times[OURS]:.2f}x"]
-            for backend, times in results.items()
-            for name, time in sorted(times.items(), key=lambda pair: pair[1])
-        ],
+    rows = []
+    for backend, large in results.items():
+        small = in_tens(backend, {OURS: with_runpool} | PEERS[backend])
+        for name in sorted(large, key=large.get):
+            rows.append([backend, name, *cells(large, name), *cells(small, name)])
+    return table(["backend", "contender", "µs an item", "relative", "in tens", "relative"], rows)
+
+
+def cells(times, name):
+    return (
+        [f"{times[name]:.1f}", f"{times[name] / times[OURS]:.2f}x"] if name in times else ["", ""]
     )

@@ -1,6 +1,7 @@
 """Each way in, with few jobs and many, with jobs that fail and with large results."""
 
 import asyncio
+import logging
 import statistics
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 import httpx
-from harness import AT_ONCE, asyncio_job, race, table
+from harness import AT_ONCE, asyncio_job, in_calls_of, race, table
 
 import runpool
 from runpool.httpx import AsyncTransport
@@ -47,6 +48,11 @@ async def by_hand(job, items):
 
 async def a_map(job, items):
     await runpool.map_settled(job, items, concurrency=AT_ONCE)
+
+
+async def an_unattended_map(job, items):
+    options = {"concurrency": runpool.Adaptive(), "retry": runpool.Retry(on=OSError)}
+    await runpool.map_settled(job, items, stop=runpool.Stop(), timeout=60, **options)
 
 
 async def a_stream(job, items):
@@ -98,6 +104,7 @@ async def a_blocking_map(job, items):
 DOORS = {
     "gather and a Semaphore, for comparison": by_hand,
     "map": a_map,
+    "map with `Adaptive`, `Retry`, `Stop` and a timeout": an_unattended_map,
     "stream": a_stream,
     "queue": a_queue,
     "wrapper": a_wrapper,
@@ -108,9 +115,9 @@ DOORS = {
 }
 
 
-async def again_and_again(door, job, items):
-    for first in range(0, len(items), 10):
-        await door(job, range(first, first + 10))
+def in_small_calls(size, items):
+    doors = {name: partial(in_calls_of, size, door) for name, door in DOORS.items()}
+    return race("asyncio", doors, items, 5, job=asyncio_job)
 
 
 def import_time(modules):
@@ -120,9 +127,10 @@ def import_time(modules):
 
 
 def run():
-    in_tens = {name: partial(again_and_again, door) for name, door in DOORS.items()}
+    logging.getLogger("runpool").disabled = True  # it would warn of the failures
     columns = {
-        "10 items": race("asyncio", in_tens, 2000, 3, job=asyncio_job),
+        "1 item": in_small_calls(1, 300),
+        "10": in_small_calls(10, 2000),
         "100,000": race("asyncio", DOORS, 100_000, 3, job=asyncio_job),
         "20,000 that fail": race("asyncio", DOORS, 20_000, 3, job=fails),
         "5,000 that return 100 kB": race("asyncio", DOORS, 5_000, 3, job=returns_much),

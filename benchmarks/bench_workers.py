@@ -7,6 +7,8 @@ import trio
 from bench_core import with_nursery, with_runpool, with_streamable
 from harness import AT_ONCE, race, table
 
+import runpool
+
 ITEMS, ROUNDS = 20_000, 5
 
 state_by_task = weakref.WeakKeyDictionary()
@@ -32,6 +34,10 @@ async def keeps_state_on_asyncio(item):
 async def keeps_state_on_trio(item):
     state_by_task[trio.lowlevel.current_task()] = item
     return await sleeps_on_trio(item)
+
+
+async def calls_a_map(item):
+    return (await runpool.map_concurrent(waits_on_a_future, [item]))[0]
 
 
 def under_a_task_factory(contender):
@@ -79,6 +85,7 @@ RACES = [
     (STATE, "asyncio", keeps_state_on_asyncio, "TaskGroup + Semaphore", with_task_group),
     (STATE, "asyncio", keeps_state_on_asyncio, ACQUIRING_FIRST, with_task_group_acquiring_first),
     (STATE, "trio", keeps_state_on_trio, "nursery + CapacityLimiter", with_nursery),
+    ("each call a map", "asyncio", calls_a_map, "TaskGroup + Semaphore", with_task_group),
 ]
 
 

@@ -14,6 +14,8 @@ import trio
 ROOT = Path(__file__).parent.parent
 sys.path += [str(ROOT / "examples"), str(ROOT / "tests" / "support")]  # for their servers
 
+HAS_PYARALLEL = sys.version_info >= (3, 12)  # which it needs
+
 ITEMS = 50_000
 AT_ONCE = 100
 ROUNDS = 7
@@ -53,6 +55,12 @@ def race(backend, contenders, items=ITEMS, rounds=ROUNDS, clock=time.process_tim
     return {name: statistics.median(each) for name, each in times.items()}
 
 
+async def in_calls_of(size, contender, job, items):
+    """The same items, through a new call for every few."""
+    for first in range(0, len(items), size):
+        await contender(job, range(first, first + size))
+
+
 async def worker_loop(job, items, at_once=AT_ONCE):
     """The floor: no contexts, no cancellation checks, no error handling."""
     results, source = [None] * len(items), enumerate(items)
@@ -62,7 +70,7 @@ async def worker_loop(job, items, at_once=AT_ONCE):
             results[index] = await job(item)
 
     async with anyio.create_task_group() as tasks:
-        for _ in range(at_once):
+        for _ in range(min(at_once, len(items))):
             tasks.start_soon(worker)
     return results
 

@@ -8,7 +8,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from harness import ROOT
+from harness import HAS_PYARALLEL, ROOT
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 # These help to find a regression, and are only printed. After a colon comes the function to call.
@@ -25,7 +25,7 @@ PACKAGES = (
     "anyio trio coredis httpx streamable aiometer aiostream aioitertools asyncio-pool aiolimiter "
     "aiojobs stamina diskcache joblib pyrate-limiter redis-rate-limiters "
     "aiodataloader batched async-batcher"
-)
+) + " pyarallel" * HAS_PYARALLEL
 
 
 def machine():
