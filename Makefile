@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?= -n 4 --dist worksteal
 
-.PHONY: demo test lint bench redis-server postgres nginx traefik clean
+.PHONY: demo test lint docs bench redis-server postgres nginx traefik clean
 .PRECIOUS: $(VENV)-%/ready
 
 $(VENV)-%/ready: pyproject.toml
@@ -31,6 +31,10 @@ lint: $(VENV)-lint/ready
 	$(VENV)-lint/bin/mypy tests/project/typed_usage.py
 	$(VENV)-lint/bin/pyright --pythonpath $(VENV)-lint/bin/python
 
+# Builds the manual as a site, in site/. A broken link fails it.
+docs: $(VENV)-docs/ready
+	$(VENV)-docs/bin/sphinx-build --quiet --fresh-env --fail-on-warning docs site
+
 # make bench ONLY="core redis"
 bench: $(VENV)-bench/ready redis-server postgres nginx traefik
 	$(VENV)-bench/bin/python benchmarks/run.py $(ONLY)
@@ -56,4 +60,4 @@ nginx traefik:
 		|| echo "micromamba could not install $@"
 
 clean:
-	rm -rf $(VENV)-* .tools dist
+	rm -rf $(VENV)-* .tools dist site

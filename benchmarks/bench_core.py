@@ -131,6 +131,6 @@ def run():
 
 
 def cells(times, name):
-    return (
-        [f"{times[name]:.1f}", f"{times[name] / times[OURS]:.2f}x"] if name in times else ["", ""]
-    )
+    if name not in times:
+        return ["", ""]
+    return [f"{times[name]:.2f}", f"{times[name] / times[OURS]:.2f}x"]
