@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?= -n 4 --dist worksteal
 
-.PHONY: demo test lint docs bench redis-server postgres nginx traefik clean
+.PHONY: demo test test-windows lint docs bench redis-server postgres nginx traefik clean
 .PRECIOUS: $(VENV)-%/ready
 
 $(VENV)-%/ready: pyproject.toml
@@ -24,16 +24,23 @@ test: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)-test/ready redis-server postgres
 	$(VENV)-test/bin/python -m pytest $(PYTEST_ARGS)
 
+# The tests that need no server, on Windows' CPython under Wine.
+test-windows: export PYTHONDONTWRITEBYTECODE =
+test-windows:
+	.ci/windows -m pytest @.ci/windows-tests.txt $(PYTEST_ARGS)
+
 lint: $(VENV)-lint/ready
 	$(VENV)-lint/bin/ruff check .
 	$(VENV)-lint/bin/ruff format --check .
-	$(VENV)-lint/bin/mypy
+	$(VENV)-lint/bin/mypy --platform linux
+	$(VENV)-lint/bin/mypy --platform darwin
+	$(VENV)-lint/bin/mypy --platform win32
 	$(VENV)-lint/bin/mypy tests/project/typed_usage.py
 	$(VENV)-lint/bin/pyright --pythonpath $(VENV)-lint/bin/python
 
 # Builds the manual as a site, in site/. A broken link fails it.
 docs: $(VENV)-docs/ready
-	$(VENV)-docs/bin/sphinx-build --quiet --fresh-env --fail-on-warning docs site
+	$(VENV)-docs/bin/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . site
 
 # make bench ONLY="core redis"
 bench: $(VENV)-bench/ready redis-server postgres nginx traefik
