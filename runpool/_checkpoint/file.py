@@ -33,6 +33,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 FORMAT = 3
 _APPLICATION = int.from_bytes(b"rnpl")
@@ -120,7 +121,8 @@ def _damaged(path: Path) -> ValueError:
 
 def _connect(path: Path, wait: float = 5, options: str = "mode=rw") -> sqlite3.Connection:
     """Its owner sees to it that one thread at a time uses it."""
-    uri = f"{path.as_uri()}?{options}"
+    # Not `as_uri`, which makes a host of the server in \\server\share. SQLite refuses a host.
+    uri = f"file:{quote(os.fsencode(path), safe='')}?{options}"
     connection = sqlite3.connect(
         uri, timeout=wait, isolation_level=None, check_same_thread=False, uri=True
     )
@@ -142,7 +144,9 @@ def _refuse_folder(path: Path) -> None:
 def check_owner(path: Path) -> None:
     """This must come before anything in the file is unpickled."""
     _refuse_folder(path)
-    for each in (path, *(beside(path, log) for log in _LOGS)) if sys.platform != "win32" else ():
+    if sys.platform == "win32":  # it has access lists, of which `stat` says nothing
+        return
+    for each in (path, *(beside(path, log) for log in _LOGS)):
         with suppress(FileNotFoundError):
             status = each.stat()
             if status.st_uid != os.geteuid() or status.st_mode & 0o022:
@@ -260,8 +264,18 @@ def _sole_writer(path: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            with suppress(OSError):  # Windows deletes no open file
-                lock.unlink()
+            _delete_lock(lock, connection)
+
+
+def _delete_lock(lock: Path, holder: sqlite3.Connection) -> None:
+    """Never from under the next writer. So it goes while we still hold it, where that can be done.
+
+    Windows deletes no open file: neither while we hold it, nor once the next writer does.
+    """
+    if sys.platform == "win32":
+        holder.close()
+    with suppress(OSError):
+        lock.unlink()
 
 
 def _identity(path: Path) -> int | None:
