@@ -494,11 +494,43 @@ def test_a_tables_method_does_not_make_pandas_the_programs():
     assert one != other and time.process_time() - began < 2
 
 
+@pytest.mark.parametrize("use", ["row['path']", "row.get('Prompt')", "row['app_model']"])
+def test_a_key_is_not_the_variable_that_is_spelt_so_in_capitals(use, load, monkeypatch):
+    job = load(f"def job(row): return {use}, os.environ['YES_TOKEN']", 1)
+    before = fingerprint(job).whole
+    for name in ("PATH", "PROMPT", "APP_MODEL"):
+        monkeypatch.setenv(name, "another")
+    assert fingerprint(job).whole == before
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "os.environ['app_model']",
+        "os.environ.get('app_model', 'a')",
+        "os.getenv(key=NAME)",
+        "environ[NAME]",
+        "setting('model')",
+    ],
+)
+def test_a_variable_counts_if_it_is_looked_up_in_small_letters(use, load, monkeypatch):
+    program = f"""
+        from os import environ
+        NAME = 'app_model'
+        def setting(name): return os.getenv(f'app_{{name}}')
+        def job(p): return {use}
+        """
+    monkeypatch.setenv("app_model", "a")
+    before = fingerprint(job := load(program, 1)).whole
+    monkeypatch.setenv("app_model", "b")
+    assert fingerprint(job).whole != before
+
+
 def test_the_working_directory_is_no_password(tmp_path, monkeypatch):
     monkeypatch.setenv("PWD", str(tmp_path))
     kept = Checkpoint(tmp_path / "db")
     sync.map_settled(os.stat, [tmp_path / "missing"], checkpoint=kept)
-    assert str(tmp_path / "missing") in next(kept.failures()).message
+    assert repr(str(tmp_path / "missing")) in next(kept.failures()).message
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 That is where it opens a name for reading, or passes one to a `read...` or a `load...`. The name may
 be put together from constants and settings, as in `Path(__file__).parent / f"{STYLE}.txt"`.
+The names that it looks up in the environment are worked out in the same way.
 """
 
 from __future__ import annotations
@@ -32,6 +33,8 @@ _OPERATORS = {ast.Div: operator.truediv, ast.Add: operator.add, ast.Mod: operato
 _DEEPEST = 5  # helpers that a name is passed down through
 _MOST_VALUES = 1000  # of one expression
 
+_ArgumentsIn = Callable[[ast.AST, "_Speller"], list[ast.expr]]
+
 
 class Files:
     def __init__(
@@ -43,17 +46,23 @@ class Files:
         """`read` gives a function's syntax tree and its names."""
         self._program, self._read, self._is_ignored = program, read, is_ignored
 
-    def read_by(self, bound: Bound, depth: int = 0) -> Iterator[pathlib.Path]:
+    def read_by(self, bound: Bound) -> Iterator[pathlib.Path]:
         """They need not exist, and some may be no file's name at all, as in `json.loads(TEXT)`."""
+        return map(pathlib.Path, self._names(bound, _what_is_read))
+
+    def variables_read_by(self, bound: Bound) -> Iterator[str]:
+        return map(str, self._names(bound, _what_is_looked_up))
+
+    def _names(self, bound: Bound, arguments_in: _ArgumentsIn, depth: int = 0) -> Iterator[Any]:
         tree, names = self._read(bound.function)
         nodes = list(ast.walk(tree)) if tree else []
         speller = _Speller(nodes, names, partial(self._look, scope_of(bound)))
         for node in nodes:
-            for argument in _what_is_read(node, speller):
-                yield from map(pathlib.Path, filter(_is_name, speller.values_of(argument)))
+            for argument in arguments_in(node, speller):
+                yield from filter(_is_name, speller.values_of(argument))
             if isinstance(node, ast.Call) and depth < _DEEPEST:
                 for helper in self._helpers_given_a_name(node, speller):
-                    yield from self.read_by(helper, depth + 1)
+                    yield from self._names(helper, arguments_in, depth + 1)
 
     def _helpers_given_a_name(self, call: ast.Call, speller: _Speller) -> Iterator[Bound]:
         """Such as `prompt("summary")`, which may open a file that it names by its argument."""
@@ -89,6 +98,22 @@ def _what_is_read(node: ast.AST, speller: _Speller) -> list[ast.expr]:
         return given
     if name in ("open", "open_file"):  # `path.open(mode)`, or `open(path, mode)`
         return (receiver if is_for_reading(0) else []) + (given[:1] if is_for_reading(1) else [])
+    return []
+
+
+def _what_is_looked_up(node: ast.AST, speller: _Speller) -> list[ast.expr]:
+    """The name in `os.environ[name]`, `os.environ.get(name)` or `os.getenv(name)`."""
+
+    def may_be(expression: ast.expr, wanted: object) -> bool:
+        return any(value is wanted for value in speller.values_of(expression))
+
+    match node:
+        case ast.Subscript(holder, name) | ast.Call(ast.Attribute(holder, "get"), [name, *_]) if (
+            may_be(holder, os.environ)
+        ):
+            return [name]
+        case ast.Call(function, args, keywords) if may_be(function, os.getenv):
+            return args[:1] or [each.value for each in keywords if each.arg == "key"]
     return []
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -74,6 +75,7 @@ class Walk:
         self._labels: set[str] = set()
         self._opaque: set[str] = set()
         self._shared: set[bytes] = set()  # what functions read besides their own variables
+        self._looked_up: set[str] = set()  # in the environment, if its names have no case
         self._keys = [key]  # the `key=` of the map, and of each wrapper
 
     def fingerprint(self) -> Fingerprint:
@@ -81,7 +83,7 @@ class Walk:
         self._note_value("the job", self._job, NOTHING)
         if any("key" in names.loose for _, names in self.functions.values()):  # `current_job().key`
             found += [self._setting("key=", None, key) for key in list(self._keys)]
-        found += map(self._of_variable, sorted(_variables_named_by(self.settings.texts)))
+        found += self._of_environment()
         whole = joined("job", *filter(None, found), *sorted(self._shared))
         parts, variables = dict(self._parts), dict(self._variables)
         return Fingerprint(whole, parts, variables, self._labels, self._opaque, self._secrets.seen)
@@ -189,6 +191,8 @@ class Walk:
             (own if path.kind == "variable" else shared).update(self._of_path(scope, path))
         shared.update(self._of_the_unnamed(scope, names))
         shared.update(map(self._of_file, self._files.read_by(bound)))
+        if sys.platform == "win32":
+            self._looked_up.update(self._files.variables_read_by(bound))
         extra = [name for name in bound.kwargs if name not in parameters(code)]  # for `**kwargs`
         for label, given in (("the job's arguments", scope.others), ("the job's keywords", extra)):
             own.add((label, self._setting(label, None, given) if given else NOTHING))
@@ -270,8 +274,16 @@ class Walk:
             return label, NOTHING
         return label, self._note(label, digest_of_file(file) or NOTHING, even_nothing=True)
 
-    def _of_variable(self, name: str) -> bytes:
-        value = os.environ.get(name)
+    def _of_environment(self) -> list[bytes]:
+        """Windows finds PATH under any spelling, but the text in `row["path"]` does not mean it.
+
+        So a text must be spelt as the environment lists it, unless the job is seen to look it up.
+        """
+        values = dict(os.environ) | {name: os.environ.get(name) for name in self._looked_up}
+        names = _variables_named_by(self.settings.texts) | self._looked_up
+        return [self._of_variable(name, values.get(name)) for name in sorted(names)]
+
+    def _of_variable(self, name: str, value: str | None) -> bytes:
         if value is None:
             return self._note(VARIABLE + name, NOTHING, even_nothing=True)
         if name != "PWD" and self._secrets.is_secret(name, value):  # that one is a folder
