@@ -27,6 +27,7 @@ import sys
 import time
 import warnings
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PATIENCE = 5  # seconds to wait for killed processes, which may be stuck in the kernel
@@ -49,9 +50,8 @@ def _has_data(channel: socket.socket) -> bool:
     return False
 
 
-def leave_ctrl_c_to_the_program() -> None:
-    # Not SIG_IGN, which the programs that a job runs would inherit: it could not interrupt them.
-    signal.signal(signal.SIGINT, _do_nothing)
+# Windows calls nothing that is defined below. This tells a type checker so, and never fails.
+assert sys.platform != "win32" or not TYPE_CHECKING
 
 
 def _do_nothing(*_: object) -> None: ...
@@ -76,7 +76,9 @@ def _split(program: int, lifeline: socket.socket, channel: socket.socket) -> Non
     os.set_inheritable(channel.detach(), False)  # the worker opens it again by its number
     signal.signal(signal.SIGCHLD, inherited)
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
-        leave_ctrl_c_to_the_program()
+        # Ctrl-C is left to the program. Not by SIG_IGN, which the programs that a job runs would
+        # inherit: it could not interrupt them.
+        signal.signal(signal.SIGINT, _do_nothing)
         signal.siginterrupt(signal.SIGINT, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # blocked since the spawn
 
@@ -193,7 +195,4 @@ def _parents_from_ps() -> list[tuple[int, int]]:
 
 
 if __name__ == "__keeper__":
-    if sys.platform == "win32":
-        leave_ctrl_c_to_the_program()
-    else:
-        _split(*globals().pop("arguments"))
+    _split(*globals().pop("arguments"))

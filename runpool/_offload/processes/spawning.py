@@ -58,7 +58,7 @@ def spawn(lifeline: socket.socket, channel: socket.socket) -> WorkerProcess:
     """Start a worker and its keeper, with copies of these ends of the two sockets."""
     on_windows = sys.platform == "win32"
     name = _Name(NAME)
-    name.keepers_arguments = () if on_windows else (os.getpid(), lifeline, channel)
+    name.first_call = _ignore_ctrl_c() if on_windows else _run_keeper(lifeline, channel)
     arguments = channel if on_windows else channel.fileno(), unimported_script()
     process = WorkerProcess(target=serve, args=arguments, name=name, daemon=False)
     process.program = os.getpid()
@@ -92,23 +92,36 @@ def _settings_for_spawn() -> Iterator[None]:
         yield
 
 
+def _run_keeper(lifeline: socket.socket, channel: socket.socket) -> _Call:
+    loader: Any = keeper.__loader__
+    code = _Call(marshal.loads, marshal.dumps(loader.get_code(keeper.__name__)))
+    arguments = os.getpid(), lifeline, channel
+    return _Call(exec, code, {"__name__": "__keeper__", "arguments": arguments})
+
+
+def _ignore_ctrl_c() -> _Call:
+    """All that Windows needs of `keeper`, whose code would not fit in the 4 KB of a pipe there.
+
+    What does not fit blocks the event loop until the new interpreter has started and reads it.
+    """
+    does_nothing = operator.is_  # a handler that the new process has without importing runpool
+    return _Call(signal.signal, int(signal.SIGINT), does_nothing)
+
+
 class _Name(str):
-    """A process's name that runs `keeper` as it is unpickled.
+    """A process's name that makes a call as it is unpickled.
 
     The keeper must be in place before the script is imported, which may take long, hang, or start
     threads and programs. Spawn has no hook for that, but it sends the name ahead of the import.
     """
 
-    keepers_arguments: tuple[object, ...] | None
+    first_call: _Call | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments, self.keepers_arguments = self.keepers_arguments, None
-        if arguments is None:  # the name is sent a second time, with the rest of the process
+        call, self.first_call = self.first_call, None
+        if call is None:  # the name is sent a second time, with the rest of the process
             return str, (str(self),)
-        loader: Any = keeper.__loader__
-        code = _Call(marshal.loads, marshal.dumps(loader.get_code(keeper.__name__)))
-        run = _Call(exec, code, {"__name__": "__keeper__", "arguments": arguments})
-        return operator.getitem, ((run, str(self)), 1)
+        return operator.getitem, ((call, str(self)), 1)
 
 
 class _Call:
