@@ -2,6 +2,9 @@
 
 Most cases take the same path on every loop. So the cases of a test take turns at the loops, and at
 the ways of cancelling. `TURN=1` or 2 moves each case on to the next, and `TURN=all` runs them all.
+
+`NO_TRIO=1` leaves out the cases that have trio for a parameter, and skips what is marked
+`needs_trio`.
 """
 
 import gc
@@ -14,7 +17,7 @@ from collections import defaultdict
 import hypothesis
 import pytest
 from loopback import serve
-from loops import BACKENDS, run
+from loops import BACKENDS, NO_TRIO, run
 from postgres_servers import INSTALL_HINT as NO_POSTGRES
 from postgres_servers import PostgresServer, postgres_folder
 from redis_servers import INSTALL_HINT, Server, redis_binary
@@ -59,7 +62,19 @@ LOOPS = {"clock", "asyncio_clock", "real_clock", "two_backends", "backend"}
 TURNS = 3  # as many as CI has runs. Cases that come by the dozen take more.
 
 
+def is_case_for_trio(item):
+    params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(isinstance(each, str) and each.partition("-")[0] == "trio" for each in params)
+
+
+def pytest_runtest_setup(item):
+    if NO_TRIO and item.get_closest_marker("needs_trio"):
+        pytest.skip("trio cannot run here")
+
+
 def pytest_collection_modifyitems(items):
+    if NO_TRIO:  # before the turns are dealt, so that trio's go to another loop
+        items[:] = [item for item in items if not is_case_for_trio(item)]
     gc.collect()
     gc.freeze()  # or each test that collects garbage would go through every imported library
     if (turn := os.environ.get("TURN", "0")) == "all":

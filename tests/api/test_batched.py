@@ -15,7 +15,7 @@ import pandas
 import pytest
 from batch_calls import Calls, gather, status
 from helpers import background, idle
-from loops import now, settle
+from loops import OTHER_LOOP, now, settle
 
 from runpool import (
     Adaptive,
@@ -481,7 +481,7 @@ def test_blocking_maps_in_several_threads_fill_the_same_batches():
 
 def test_it_serves_one_event_loop_after_another():
     one = batched(Calls(seconds=0), 3)
-    for backend in ("asyncio", "trio", "asyncio"):
+    for backend in ("asyncio", OTHER_LOOP, "asyncio"):
         assert anyio.run(map_concurrent, one, range(4), backend=backend) == [0, -1, -2, -3]
 
 

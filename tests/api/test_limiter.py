@@ -11,7 +11,7 @@ import anyio
 import pytest
 import trio
 from helpers import Probe, background, boom, checkpoints, echo, idle
-from loops import BACKENDS, now, on_trio, run, settle, task_count
+from loops import BACKENDS, OTHER_LOOP, now, on_trio, run, settle, task_count
 
 from runpool import (
     JobCancelled,
@@ -356,6 +356,7 @@ async def test_a_map_follows_an_adopted_limiter_whoever_resizes_it(clock):
     assert (probe.times, tokens.total_tokens, limit.concurrency) == ([0, 1, 1, 1, 2, 3], 1, 1)
 
 
+@pytest.mark.needs_trio
 def test_an_adopted_limiter_stays_on_its_backend():
     limit = Limiter(anyio.CapacityLimiter(1))
     run("asyncio", limit.run, echo)
@@ -400,7 +401,7 @@ def test_history_and_pauses_carry_over_to_a_clock_with_another_origin(cause):
     if cause == "pause outside a loop":
         limit.pause(60)
     assert limit.statistics().paused == (cause != "rate")
-    assert 50 < run("trio", second) <= 60
+    assert 50 < run(OTHER_LOOP, second) <= 60
 
 
 async def test_a_second_loop_is_refused_while_there_are_holders(clock):

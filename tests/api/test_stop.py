@@ -1,7 +1,6 @@
 """`Stop`: what is in flight is finished and kept, and nothing else starts."""
 
 import gc
-import os
 import random
 import signal
 import subprocess
@@ -18,6 +17,7 @@ from batch_calls import Calls
 from helpers import echo, idle
 from loopback import serve
 from loops import now
+from process_helpers import signal_myself
 from sweep import WAYS, cancel_after, sweep
 
 from runpool import (
@@ -324,26 +324,25 @@ def test_requests_at_random_moments_harm_nothing(backend, asker):
         anyio.run(lambda: map_concurrent(job, range(10**9), **options), backend=backend)
 
     chance = random.Random(0)
-    before = signal.signal(signal.SIGUSR1, lambda *_: stop.request())
+    before = signal.signal(signal.SIGTERM, lambda *_: stop.request())
     try:
         for _ in range(170):
             stop, begun = Stop(), []
-            send = (
-                stop.request if asker == "thread" else lambda: os.kill(os.getpid(), signal.SIGUSR1)
-            )
+            send = stop.request if asker == "thread" else lambda: signal_myself(signal.SIGTERM)
             (timer := threading.Timer(chance.uniform(0, 0.004), send)).start()
             with pytest.raises(Aborted) as caught:
                 trial()
             timer.join()
             assert list(caught.value.finished) == sorted(begun)
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(signal.SIGTERM, before)
 
 
 SCRIPT = Path(__file__).parents[1] / "support" / "stopped_batch.py"
 TROUBLE = {"an outage": (503, {}), "a pause": (429, {"Retry-After": "600"})}
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="no process can send another SIGTERM")
 @pytest.mark.turns("during")
 @pytest.mark.parametrize("during", ["calls", "an outage", "a pause", "a rate"])
 @pytest.mark.parametrize("whose", ["map", "wrapper", "transport"])

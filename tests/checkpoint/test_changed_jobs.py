@@ -586,4 +586,4 @@ async def ask(p):{}
         define.format("") + f"import anyio\nasync def main(): {run}\nanyio.run(main)\nprint(seen)"
     )
     (tmp_path / "script.py").write_text(script)  # the same job, moved out of the notebook
-    assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path) == b"[]\n"
+    assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True) == "[]\n"

@@ -10,11 +10,13 @@ import sys
 import threading
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 from loopback import serve
+from loops import OTHER_LOOP
+from process_helpers import posix_only
 from redis_servers import wait_for
 
 import runpool
@@ -54,10 +56,12 @@ def test_killed_again_and_again_it_repeats_no_more_than_were_running(tmp_path):
         (folder := tmp_path / str(batches)).mkdir()
         log, path, repeats, batches = folder / "log", folder / "run.db", 0, batches + 1
         while True:
-            face = moments.choice(["asyncio", "trio", "sync"])
+            face = moments.choice(["asyncio", OTHER_LOOP, "sync"])
             command = [sys.executable, ROOT / "tests/support/crashing_batch.py", folder, face]
-            with subprocess.Popen([*command, str(items)], stdout=subprocess.PIPE) as batch:
-                assert batch.stdout.readline() == b"ready\n"
+            with subprocess.Popen(
+                [*command, str(items)], stdout=subprocess.PIPE, text=True
+            ) as batch:
+                assert batch.stdout.readline() == "ready\n"
                 try:  # from as it makes the file, to as it closes it
                     batch.wait(
                         moments.choice([0.02, 0.3, 0.3]) * moments.random() if kills < KILLS else 99
@@ -72,7 +76,7 @@ def test_killed_again_and_again_it_repeats_no_more_than_were_running(tmp_path):
             before, repeats = repeats, started() - (count(path) if path.exists() else 0)
             worst = max(worst, repeats - before)
             if printed:
-                assert printed == b"true\n" and count(path) == items and repeats <= before
+                assert printed == "true\n" and count(path) == items and repeats <= before
                 break
             kills += 1
         path.unlink()
@@ -227,12 +231,25 @@ def test_a_second_writer_is_refused_and_a_reader_is_not(path):
     def items():
         yield 100
         wait_for(lambda: count(path) == 101)
-        (link := path.with_name("link")).symlink_to(path)
         with pytest.raises(RuntimeError, match=r"run\.db is in use by another batch"):
-            sync.for_each(padded, [1], checkpoint=link)
+            sync.for_each(padded, [1], checkpoint=path)
         code = f"import runpool; runpool.sync.for_each(str, [], checkpoint={str(path)!r})"
         assert "in use" in subprocess.run([sys.executable, "-c", code], stderr=-1, text=True).stderr
 
+    sync.for_each(padded, items(), checkpoint=path)
+    assert count(path) == 101
+
+
+def test_a_second_writer_is_refused_through_a_link_too(path):
+    def items():
+        with pytest.raises(RuntimeError, match=r"run\.db is in use by another batch"):
+            sync.for_each(padded, [1], checkpoint=link)
+        yield 100
+
+    with suppress(OSError):  # Windows asks for a privilege, and Wine silently makes nothing
+        (link := path.with_name("link")).symlink_to(path)
+    if not link.is_symlink():
+        pytest.skip("no symbolic link can be made here")
     sync.for_each(padded, items(), checkpoint=path)
     assert count(path) == 101
 
@@ -315,11 +332,28 @@ def test_an_empty_file_is_a_new_one_and_a_deleted_ones_log_is_not_taken_over(pat
     assert sync.map_concurrent(str, [100], checkpoint=path) == ["100"] and count(path) == 1
 
 
-@pytest.mark.parametrize("name", ["a b?c#d%41.db", ":memory:", "é.db"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a b#c%41.db",
+        "é.db",
+        *(
+            pytest.param(name, marks=posix_only("? or : in a name"))
+            for name in ("a?b.db", ":memory:")
+        ),
+    ],
+)
 def test_any_name_is_a_files_name(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sync.for_each(str, [1], checkpoint=name)
     assert os.listdir() == [name] and count(name) == 1
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows has such paths")
+def test_a_path_that_begins_as_a_network_shares_does(tmp_path):
+    path = rf"\\?\{tmp_path}\run.db"
+    sync.for_each(str, [1], checkpoint=path)
+    assert os.listdir(tmp_path) == ["run.db"] and count(path) == 1
 
 
 def test_bad_input(tmp_path):

@@ -1,5 +1,6 @@
 import itertools
 import json
+import sys
 import threading
 from functools import partial
 
@@ -142,6 +143,11 @@ async def test_items_and_arguments_are_never_stored(clock, path):
 
     await for_each(partial(job, password="hunter2"), ["top secret"], checkpoint=path)
     assert b"top secret" not in path.read_bytes() and b"hunter2" not in path.read_bytes()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no file modes")
+def test_the_file_is_private(path):
+    sync.for_each(str, [1], checkpoint=path)
     assert path.stat().st_mode & 0o777 == 0o600
 
 

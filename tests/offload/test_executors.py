@@ -1,13 +1,14 @@
 import asyncio
+import ctypes
 import gc
 import multiprocessing
 import os
-import signal
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import anyio
 import loky
+import psutil
 import pytest
 from helpers import echo, idle
 from loops import BACKENDS, run
@@ -167,6 +168,10 @@ async def test_loky_takes_a_closure(two_backends):
     assert list(sums) == list(range(10, 60)) and os.getpid() not in pids
 
 
+UNDER_WINE = psutil.WINDOWS and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
+
+
+@pytest.mark.skipif(UNDER_WINE, reason="Dask waits for Windows' coarse clock, which Wine lacks")
 @pytest.mark.filterwarnings("ignore")  # Dask's own, about what its killed worker leaves open
 @pytest.mark.parametrize("backend", BACKENDS[:2])
 def test_a_dask_cluster_that_loses_a_worker(backend, tmp_path):
@@ -178,7 +183,7 @@ def test_a_dask_cluster_that_loses_a_worker(backend, tmp_path):
 
     def kill_one(settled):
         if settled.index == 20:
-            os.kill(pids[0], signal.SIGKILL)
+            psutil.Process(pids[0]).kill()
 
     async def main():
         job = in_executor(executor, work)

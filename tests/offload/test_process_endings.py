@@ -15,7 +15,14 @@ import psutil
 import pytest
 from helpers import idle
 from loops import on_trio
-from process_helpers import alive, descendants, eventually, once_published, posix_only, published
+from process_helpers import (
+    alive,
+    descendants,
+    eventually,
+    once_published,
+    open_descriptors,
+    published,
+)
 
 from runpool import Limiter, for_each, in_process, sync
 from runpool._offload.processes import keeper as process_keeper
@@ -23,13 +30,12 @@ from runpool._offload.processes import pool as process_pool
 from runpool._offload.processes import windows as process_windows
 from runpool._offload.processes.pool import pool
 
-pytestmark = posix_only
-
 
 @pytest.fixture
 def others():
     """The processes that are not workers. multiprocessing keeps one from its first start on."""
-    multiprocessing.resource_tracker.ensure_running()
+    if psutil.POSIX:
+        multiprocessing.resource_tracker.ensure_running()
     pool.clear()
     return descendants()
 
@@ -47,7 +53,7 @@ async def test_a_timeout_ends_all_that_the_job_started(two_backends, tmp_path):
     assert not alive(published(tmp_path))
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="only on Linux are orphans adopted")
+@pytest.mark.skipif(not (psutil.LINUX or psutil.WINDOWS), reason="here an orphan cannot be found")
 async def test_so_does_a_crash(two_backends, tmp_path):
     with pytest.raises(anyio.BrokenWorkerProcess, match="code 3"):
         await in_process(jobs.start_programs)(tmp_path, "crash")
@@ -90,9 +96,9 @@ async def stopped_at(step, native, call, monkeypatch):
 
 async def test_cancelling_at_every_step(real_clock, others, monkeypatch):
     limit, large = Limiter(1), bytes(250_000)
-    echo, me = in_process(jobs.echo), psutil.Process()
+    echo = in_process(jobs.echo)
     await anyio.to_thread.run_sync(int)
-    descriptors = me.num_fds()
+    descriptors = open_descriptors()
 
     async def call():
         await anyio.lowlevel.checkpoint()
@@ -110,7 +116,7 @@ async def test_cancelling_at_every_step(real_clock, others, monkeypatch):
             if descendants() - others:  # the reply had come, so the worker is idle and sound
                 assert step > 3 and await echo(step) == step
                 pool.clear()
-            assert descendants() <= others and me.num_fds() <= descriptors
+            assert descendants() <= others and open_descriptors() <= descriptors
         assert step > 4
         pool.clear()
 
@@ -133,10 +139,10 @@ async def test_a_start_that_fails_leaks_nothing(two_backends, others, monkeypatc
         raise OSError("no more processes")
 
     monkeypatch.setattr(multiprocessing.context.SpawnProcess, "start", refuse)
-    descriptors = psutil.Process().num_fds()
+    descriptors = open_descriptors()
     with pytest.raises(OSError, match="no more"):
         await in_process(jobs.pid)()
-    assert psutil.Process().num_fds() <= descriptors
+    assert open_descriptors() <= descriptors
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux has a signal for a parent's death")
@@ -154,7 +160,7 @@ async def test_a_worker_dies_with_its_keeper(two_backends, others):
     eventually(lambda: not alive([pid]))
 
 
-@pytest.mark.skipif(not os.path.exists("/bin/ps"), reason="no ps")
+@pytest.mark.skipif(not (psutil.POSIX and os.path.exists("/bin/ps")), reason="no ps")
 def test_finding_children_without_proc():
     with subprocess.Popen(jobs.SLEEPER) as child:
         pairs = process_keeper._parents_from_ps()
@@ -172,5 +178,5 @@ def test_the_thread_that_keeps_a_worker_on_windows():
             process_windows.keep(process, lifeline, channel)
         calls.send(b"a call")
         ours.shutdown(socket.SHUT_WR)
-        assert ours.recv(64) == b"-9 1"
+        assert ours.recv(64) == (b"1 1" if psutil.WINDOWS else b"-9 1")
     process.close()

@@ -79,13 +79,12 @@ def test_a_main_module_in_a_package(tmp_path, command):
     assert python(*command.split(), cwd=tmp_path) == ("[2, 4]\n", "")
 
 
-@posix_only
 def test_output_arrives_in_order_wherever_it_is_sent(tmp_path):
     code = """
     @in_process
     def say(word):
         print(word, flush=False)
-        subprocess.run(["echo", "x"])
+        subprocess.run("echo x", shell=True)
         print("no newline", end=" " if word != "last" else "\\n")
         print(word, file=sys.stderr)
         if word == "last":
@@ -102,7 +101,7 @@ def test_output_arrives_in_order_wherever_it_is_sent(tmp_path):
     assert (tmp_path / "log").read_text() == "last\nx\nno newline\n"
 
 
-@posix_only
+@posix_only("/dev/tty")
 def test_a_job_can_read_the_terminal(tmp_path):
     code = """
     import fcntl, termios
@@ -134,7 +133,6 @@ if __name__ == "__main__":
 """
 
 
-@posix_only
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL", "group", "importing", "exit", "idle"])
 def test_nothing_outlives_the_program(tmp_path, ending):
     with started(write(tmp_path / "script.py", ENDINGS), ending, cwd=tmp_path) as program:
@@ -148,8 +146,10 @@ def test_nothing_outlives_the_program(tmp_path, ending):
                 assert program.wait(20) == 0
             elif ending == "group" and sys.platform == "linux":
                 os.killpg(program.pid, signal.SIGKILL)
+            elif ending == "SIGTERM":
+                program.terminate()
             else:
-                program.send_signal(getattr(signal, ending, signal.SIGKILL))
+                program.kill()
             eventually(lambda: not alive(each.pid for each in family))
         finally:
             for each in family:
@@ -172,7 +172,7 @@ def test_an_idle_worker_exits_in_good_order_with_the_program(tmp_path):
     assert python(write(tmp_path / "script.py", code)) == ("closed", "")
 
 
-@posix_only
+@posix_only("fork")
 def test_a_forked_child_has_workers_of_its_own(tmp_path):
     code = """
     import multiprocessing, warnings
@@ -219,7 +219,7 @@ if __name__ == "__main__":
 """
 
 
-@posix_only
+@posix_only("SIGINT for a process group")
 @pytest.mark.parametrize("face", ["asyncio", "trio", "sync"])
 def test_ctrl_c_at_any_moment(tmp_path, face):
     script, moments = write(tmp_path / "script.py", INTERRUPTED), random.Random(face)

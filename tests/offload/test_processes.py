@@ -13,8 +13,10 @@ from functools import partial
 import anyio
 import blocking
 import process_jobs as jobs
+import psutil
 import pytest
 from helpers import notes
+from loops import OTHER_LOOP
 from process_helpers import alive, eventually, posix_only
 
 from runpool import (
@@ -43,8 +45,7 @@ async def test_a_process_is_killed_on_timeout(two_backends, tmp_path):
     pid = await meet(1)
     with pytest.raises(TimeoutError):
         await for_each(meet, [99], timeout=0.3)
-    with pytest.raises(ProcessLookupError):
-        os.kill(pid, 0)
+    assert not psutil.pid_exists(pid)
 
 
 async def test_what_goes_wrong_in_a_process_is_explained(two_backends):
@@ -115,36 +116,49 @@ def test_arrays_arrive_as_multiprocessing_would_deliver_them():
         assert back.flags.writeable == pickle.loads(pickle.dumps(sent)).flags.writeable
 
 
-@posix_only
 def test_a_job_may_have_processes_of_its_own():
     assert sync.map_concurrent(in_process(jobs.own_pools), [1]) == [(1, 1)]
     assert sync.map_concurrent(in_process(jobs.nested), [2]) == [[2]]
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
-        assert sync.map_concurrent(in_process(jobs.interrupt_a_child), [0]) == [-signal.SIGINT]
 
 
-@posix_only
+async def test_a_worker_leaves_ctrl_c_to_the_program(two_backends):
+    assert await in_process(signal.raise_signal)(signal.SIGINT) is None
+
+
+@posix_only("SIGINT for one process")
+def test_a_job_may_interrupt_its_child():
+    assert sync.map_concurrent(in_process(jobs.interrupt_a_child), [0]) == [-signal.SIGINT]
+
+
 async def test_a_crash_fails_its_own_job_and_says_how(two_backends):
-    ways = [None, 7, -signal.SIGKILL, None]
-    first, exited, killed, last = await map_settled(in_process(jobs.die), ways, concurrency=2)
+    ways = [None, 7, None]
+    first, exited, last = await map_settled(in_process(jobs.die), ways, concurrency=2)
     assert first.value == last.value == "well"
-    assert type(exited.error) is type(killed.error) is anyio.BrokenWorkerProcess
+    assert type(exited.error) is anyio.BrokenWorkerProcess
     assert str(exited.error) == "the worker process exited with code 7"
-    assert str(killed.error) == "the worker process was killed by SIGKILL"
     assert "__main__" not in notes(exited.error)
 
 
-@posix_only
+@posix_only("SIGKILL")
+async def test_a_signal_that_kills_a_worker_is_named(two_backends):
+    with pytest.raises(anyio.BrokenWorkerProcess, match=r"process was killed by SIGKILL$"):
+        await in_process(jobs.die)(-signal.SIGKILL)
+
+
 async def test_a_worker_that_dies_idle_fails_nobody(two_backends):
-    pid = await in_process(jobs.pid)()
-    for noticed in (True, False):
-        os.kill(pid, signal.SIGKILL if noticed else signal.SIGSTOP)
-        if noticed:
-            eventually(lambda: not alive([pid]))  # noqa: B023
-        else:  # it dies with the call already sent
-            threading.Timer(0.1, os.kill, [pid, signal.SIGKILL]).start()
-        dead, pid = pid, await in_process(jobs.pid)()
-        assert pid != dead
+    worker = psutil.Process(await in_process(jobs.pid)())
+    worker.kill()
+    eventually(lambda: not alive([worker.pid]))
+    assert await in_process(jobs.pid)() != worker.pid
+
+
+# Windows completes the read that a suspended process had begun, so a small call counts as read.
+@pytest.mark.parametrize("size", [50_000, pytest.param(0, marks=posix_only("SIGSTOP"))])
+async def test_nor_does_one_that_dies_with_a_call_sent_but_unread(two_backends, size):
+    worker = psutil.Process(await in_process(jobs.pid)())
+    worker.suspend()
+    threading.Timer(0.1, worker.kill).start()
+    assert await in_process(jobs.pid)(bytes(size)) != worker.pid
 
 
 def test_calls_share_a_process_across_loops_and_threads():
@@ -152,7 +166,7 @@ def test_calls_share_a_process_across_loops_and_threads():
         pids = {await in_process(jobs.pid)() for _ in range(3)}
         return pids | {await Limiter(1).run(in_process(jobs.pid), timeout=60) for _ in range(3)}
 
-    pids = anyio.run(calls) | anyio.run(calls, backend="trio")
+    pids = anyio.run(calls) | anyio.run(calls, backend=OTHER_LOOP)
     assert len(pids | set(sync.map_concurrent(in_process(jobs.pid), [0]))) == 1
 
 
@@ -214,6 +228,31 @@ async def test_start_up_is_not_timed(two_backends, tmp_path, monkeypatch):
         tasks.start_soon(times_out)
 
 
+def test_starting_a_worker_does_not_wait_for_its_interpreter(tmp_path, monkeypatch):
+    async def main():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(in_process(jobs.pid))
+            await anyio.to_thread.run_sync(eventually, (tmp_path / "starting").exists)
+            (tmp_path / "starting").unlink()  # only a loop that is not blocked gets here in time
+
+    (tmp_path / "sitecustomize.py").write_text(SLOW_START)
+    sync.for_each(in_process(abs), [0])  # multiprocessing starts its own helper with the first
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    anyio.run(main)
+    assert not (tmp_path / "gave up").exists()
+
+
+SLOW_START = """
+import pathlib, time
+(flag := pathlib.Path(__file__).with_name("starting")).touch()
+deadline = time.monotonic() + 10
+while flag.exists() and time.monotonic() < deadline:
+    time.sleep(0.01)
+if flag.exists():
+    flag.with_name("gave up").touch()
+"""
+
+
 async def test_a_paused_timeout_goes_on_where_it_was(clock):
     async def pause(after, seconds):
         await anyio.sleep(after)
@@ -238,7 +277,7 @@ async def test_a_paused_timeout_goes_on_where_it_was(clock):
 
 def test_a_job_on_another_loop_is_left_alone(monkeypatch):
     def job(n):
-        return anyio.run(in_process(abs), n, backend="trio")
+        return anyio.run(in_process(abs), n, backend=OTHER_LOOP)
 
     monkeypatch.setenv("COLOUR", "new")  # so that a worker has to start
     monkeypatch.delattr(Guard, "timeout_paused")  # a guard is not safe from other threads

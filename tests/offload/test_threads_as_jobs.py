@@ -1,8 +1,6 @@
 import asyncio
 import contextvars
-import os
 import signal
-import sys
 import threading
 import time
 
@@ -11,6 +9,7 @@ import pytest
 from helpers import echo
 from loops import BACKENDS, run
 from outcome import Value
+from process_helpers import signal_myself
 
 from runpool import (
     Aborted,
@@ -136,11 +135,11 @@ async def test_a_call_back_from_the_thread_has_the_threads_context(real_clock, a
     assert await map_concurrent(job, [0]) == [((("thread", 0), "thread"), "job")]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
+@pytest.mark.needs_trio
 def test_ctrl_c_during_a_thread_arrives_bare_on_trio():
     def thread():
         time.sleep(0.05)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal_myself(signal.SIGINT)
         while True:
             anyio.from_thread.check_cancelled()
             time.sleep(0.005)

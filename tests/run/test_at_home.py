@@ -525,6 +525,7 @@ async def test_without_reference_counts_every_job_has_a_new_task(clock, face, mo
     assert len(set(await face(job))) == 6
 
 
+@pytest.mark.needs_trio
 def test_code_imported_after_trio_has_started_is_protected_from_ctrl_c():
     code = """
 import trio, runpool

@@ -18,12 +18,14 @@ def test_ctrl_c(face, work):
     script = Path(__file__).parents[1] / "support" / "interrupted.py"
     with subprocess.Popen(
         [sys.executable, "-X", "dev", "-W", "error", script, face, work],
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
     ) as child:
         assert child.stdout.readline() == "ready\n"
-        child.send_signal(signal.SIGINT)
+        if sys.platform != "win32":  # there the script interrupts itself when its input is closed
+            child.send_signal(signal.SIGINT)
         out, errors = child.communicate(timeout=30)
     report = json.loads(out)
     assert (report["error"], report["threads"], report["held"]) == (

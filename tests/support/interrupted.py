@@ -1,5 +1,6 @@
 """A batch for a test to interrupt. It prints what became of it."""
 
+import _thread
 import itertools
 import json
 import signal
@@ -64,6 +65,14 @@ async def main():
         await runpool.map_settled(fn, itertools.count(), **options)
 
 
+def interrupt_when_input_ends():
+    """Windows sends Ctrl-C only to a whole console. It arrives like this, in a new thread."""
+    sys.stdin.read()
+    signal.raise_signal(signal.SIGINT)
+
+
+if sys.platform == "win32":
+    _thread.start_new_thread(interrupt_when_input_ends, ())  # which `threading` does not list
 options = {"limiter": limit, "on_settled": lambda each: seen.append(each.item)}
 try:
     if face == "sync":

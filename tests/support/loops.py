@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+import os
 import sys
 
 import anyio
@@ -16,6 +17,9 @@ if sys.platform != "win32":
     BACKENDS.append("uvloop")
 if sys.version_info >= (3, 12):
     BACKENDS.append("eager")
+
+NO_TRIO = bool(os.environ.get("NO_TRIO"))  # under Wine, trio can be imported but cannot run
+OTHER_LOOP = "asyncio" if NO_TRIO else "trio"  # for a test of two loops, best of two kinds
 
 
 class Timer:

@@ -1,6 +1,7 @@
 """Running scripts, and seeing which processes are alive."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -14,8 +15,6 @@ import pytest
 
 import runpool
 
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs signals or fork")
-
 HEAD = """\
 import os, signal, subprocess, sys, time
 import anyio, runpool
@@ -23,6 +22,10 @@ from runpool import in_process, sync
 signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT) if __name__ != "__main__" else
               signal.default_int_handler)  # a background job inherits SIG_IGN
 """
+
+
+def posix_only(needs):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows has no {needs}")
 
 
 def write(path, code):
@@ -53,6 +56,13 @@ def python(*arguments, input=None, **options):
         return program.communicate(input, timeout=60)
 
 
+def signal_myself(number):
+    if sys.platform == "win32":  # where `os.kill` ends a process, whatever its handlers
+        signal.raise_signal(number)
+    else:
+        os.kill(os.getpid(), number)
+
+
 def alive(pids):
     found = []
     for pid in pids:
@@ -64,6 +74,11 @@ def alive(pids):
 
 def descendants():
     return {each.pid for each in psutil.Process().children(recursive=True)}
+
+
+def open_descriptors():
+    me = psutil.Process()
+    return me.num_handles() if psutil.WINDOWS else me.num_fds()
 
 
 def eventually(condition):

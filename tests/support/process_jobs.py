@@ -43,6 +43,13 @@ def die(how):
     os.kill(os.getpid(), -how)
 
 
+def sleep_holding_the_gil(seconds):
+    if sys.platform == "win32":
+        ctypes.PyDLL("kernel32").Sleep(1000 * seconds)
+    else:
+        ctypes.PyDLL(None).sleep(seconds)
+
+
 def start_programs(folder, then="hang"):
     """Start a child, one in a session of its own and an orphan. Publish all the pids."""
     children = [subprocess.Popen(SLEEPER), subprocess.Popen(SLEEPER, start_new_session=True)]
@@ -54,14 +61,15 @@ def start_programs(folder, then="hang"):
     if then == "crash":
         os._exit(3)
     if then == "hang":
-        ctypes.PyDLL(None).sleep(100)  # holds the GIL
+        sleep_holding_the_gil(100)
     for child in children:
         child.returncode = 0  # or Popen would warn that it is left running
 
 
 def own_pools(n):
-    with ProcessPoolExecutor(1) as executor, multiprocessing.get_context("fork").Pool(1) as forked:
-        return executor.submit(abs, -n).result(), forked.apply(abs, [-n])
+    context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "fork")
+    with ProcessPoolExecutor(1) as executor, context.Pool(1) as pool:
+        return executor.submit(abs, -n).result(), pool.apply(abs, [-n])
 
 
 def interrupt_a_child(_):

@@ -128,7 +128,7 @@ def test_a_visitor_is_turned_away_or_waits_as_anyone_would(threads):
 
 
 @pytest.mark.parametrize("cap", [3, 8])
-def test_a_soak_in_which_visits_and_the_loop_take_turns(threads, steps, cap):
+def test_a_soak_in_which_visits_and_the_loop_take_turns(threads, steps, cap, monkeypatch):
     def job():
         with counting:
             inside.append(None)
@@ -171,6 +171,8 @@ def test_a_soak_in_which_visits_and_the_loop_take_turns(threads, steps, cap):
     loop = used(limit)._visits.loop
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
+    # Or debug mode would look up the files of a stack for each callback, which is slow on Windows.
+    monkeypatch.setattr("asyncio.constants.DEBUG_STACK_DEPTH", 0)
     loop.call(lambda: loop._loop.set_debug(True))  # it then refuses calls from other threads
     try:
         jobs = sum(threads.map(hammer, range(8)))
