@@ -27,7 +27,7 @@ test: $(VENV)-test/ready redis-server postgres
 # The tests that need no server, on Windows' CPython under Wine.
 test-windows: export PYTHONDONTWRITEBYTECODE =
 test-windows:
-	.ci/windows -m pytest @.ci/windows-tests.txt $(PYTEST_ARGS)
+	.ci/windows -m pytest @.ci/portable-tests.txt $(PYTEST_ARGS)
 
 lint: $(VENV)-lint/ready
 	$(VENV)-lint/bin/ruff check .
