@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import HAS_PYARALLEL, ROOT
 
-PAGE = ROOT / "docs" / "benchmarks.md"
+PAGES = ROOT / "docs" / "benchmarks.md", ROOT / "benchmarks" / "README.md"
 # These help to find a regression, and are only printed. After a colon comes the function to call.
 OTHERS = [
     "growth",
@@ -41,12 +41,13 @@ def machine():
 def write(section, text):
     print(f"{text}\n", flush=True)
     block = re.compile(rf"(<!-- {section} -->\n).*?(<!-- end -->)", re.DOTALL)
-    filled = block.sub(lambda match: f"{match[1]}{text}\n{match[2]}", PAGE.read_text("utf-8"))
-    PAGE.write_text(filled, "utf-8")
+    for page in PAGES:
+        filled = block.sub(lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text("utf-8"))
+        page.write_text(filled, "utf-8")
 
 
 if __name__ == "__main__":
-    named = re.findall(r"<!-- (\w+) -->", PAGE.read_text("utf-8"))
+    named = re.findall(r"<!-- (\w+) -->", "".join(page.read_text("utf-8") for page in PAGES))
     sections = [name for name in named if name not in ("machine", "end")]
     if unknown := set(sys.argv[1:]) - {*sections, *OTHERS}:
         choices = ", ".join(sections + OTHERS)

@@ -8,6 +8,9 @@ A day can hold millions of jobs, so once there are many, neighbours are merged i
 their total cost and their latest times. That can delay a new rate, but never lets it start too
 much. The older the jobs, the wider the stretch of time that is merged, because we do not know
 how long the new window will be: a short one sees only recent rows, and needs them to be fine.
+
+Beyond 5,000 jobs, one may count for up to `per / 64` longer, or from its end if the old and new
+rates disagree on `from_finish`. A `RedisLimiter` does not round.
 """
 
 from __future__ import annotations

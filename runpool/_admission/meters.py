@@ -12,6 +12,9 @@ may open a little late, never early, and its memory is bounded.
 Nothing here reads a clock or waits. The time is handed in, so all of it can be tested on made-up
 samples. `redis/meters.lua` repeats the arithmetic for the server: change both.
 `tests/redis/test_shared_behaviour.py` holds them to the same answers.
+
+A smooth rate makes up for a late timer, by at most `CATCH_UP`. Time that a correction gives back
+goes to the next job, and is not saved up. A cost of 0 still waits while the rate is overdrawn.
 """
 
 from __future__ import annotations

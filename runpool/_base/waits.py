@@ -2,6 +2,10 @@
 
 A task that holds nothing cannot be part of a cycle, so only the waits of holders are
 recorded, in `Loop.waits`. Each comes with a function that tells a `Search` what it needs.
+
+A deadline around a wait is no way out. The wait could only ever time out, and a generous deadline
+far up the stack would turn the error into a long stall. A wait for a rate always ends, and a slot
+that was entered by hand may be left by another task, so it counts as one that will come free.
 """
 
 from __future__ import annotations

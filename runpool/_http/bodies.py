@@ -1,4 +1,9 @@
-"""A response's stream, async or blocking. It holds the request's slot until it is closed."""
+"""A response's stream, async or blocking. It holds the request's slot until it is closed.
+
+An error's body is read ahead, for at most 64 KiB and until a chunk comes after a quarter of a
+second. A small error thus frees its slot at once, and an `httpx.Auth` can renew its token through
+the same client. Any task may close a stream, so a wait for its slot is never a `Deadlock`.
+"""
 
 from __future__ import annotations
 

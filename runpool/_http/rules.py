@@ -1,4 +1,10 @@
-"""The options that both transports take. `httpx` is either package."""
+"""The options that both transports take. `httpx` is either package.
+
+With `retry`, a refusal is sent again whatever the `Retry`'s `on`, though a 503 only if the method
+is idempotent. A failed connect is sent again if `on` matches the error. Any other trouble is if the
+method is idempotent, and `on` matches the error or an `HTTPStatusError`. An error from the user's
+`check` is only if `on` names it, or it is a client's error for the server's trouble.
+"""
 
 from __future__ import annotations
 

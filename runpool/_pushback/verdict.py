@@ -7,6 +7,10 @@
            '- HELD until a later call is served; or BACKING_OFF; or FAILED
 
 A HELD job is then *set aside* by its circuit, which decides the rest: see `outage/circuit.py`.
+
+A refusal makes no suspect, since a large item may be refused until the small ones are done. A
+direct caller's refusal counts if no other call is being served or in flight. An `ExceptionGroup` of
+nothing but `RetryAfter`s is the longest of them.
 """
 
 from __future__ import annotations

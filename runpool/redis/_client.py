@@ -2,6 +2,9 @@
 
 `_url` reads a URL, `_topology` finds the right server, `_nodes` connects to one, and `_explain`
 puts what goes wrong into words.
+
+A user's function should return a `RedisCluster` without entering it. Entering one starts coredis's
+own search for nodes, which needs a live seed and can hang on a frozen node.
 """
 
 from __future__ import annotations

@@ -2,6 +2,11 @@
 
 The shared settings hold a value, or say only that a limit is by function. Then each process calls
 the last function that it was given, and tells Redis the result with each ticket.
+
+When one process sets a value, or None, that applies in every process, and their functions rest
+until the limit is by function again. To connect with a function where a value is in use, or the
+reverse, is to ask for other limits. When a key's rates change, the new ones count what the old ones
+of their unit still remember when the key is next used.
 """
 
 from __future__ import annotations

@@ -1,4 +1,13 @@
-"""The `RedisLimiter` that users hold."""
+"""The `RedisLimiter` that users hold.
+
+What differs from a `Limiter`: a release is sent just after its job ends, so another process may see
+the slot held for one more round trip. A new `Rate` counts the history of the old `Rate`s of its
+unit, and a new `Bucket` that of the one it replaces. `max_pending` counts only callers that are
+known to wait, so a refusal takes a round trip, which `max_wait` includes unless it is 0. A job that
+is retried after a `RetryAfter` goes before all of its priority that wait for a first turn, and jobs
+that Redis granted before it heard of the pause still start. Jobs that outlive the block are treated
+as if the lease were lost. `Deadlock` is detected within each process.
+"""
 
 from __future__ import annotations
 

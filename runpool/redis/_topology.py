@@ -6,6 +6,10 @@ remembered for the next.
 
 A primary that has been replaced may not know it, or may not say so to a client that only listens.
 So other nodes are asked, twice a second. The primary itself never is.
+
+After `SENTINEL FAILOVER`, the old primary takes writes for about ten more seconds. If Sentinels
+disagree, the one that knows of the latest failover is believed. A Cluster refuses all commands
+while any slot has no primary, unless `cluster-require-full-coverage` is `no`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,23 @@
 -- The .lua files are joined into one script, in the order that _script.py gives.
 -- This one is the storage. All of a limiter lives in two keys, so that the script can declare every
 -- key that it touches: a hash of records, and a sorted set that holds many sorted lists.
+--
+-- This is layout 2. Both keys begin with `runpool:2:{name}:`, with the name percent-encoded.
+--
+--   state   a hash of MessagePack maps, and `begun`, the number of the latest call
+--     core                   the limiter: its limits, counts and clock
+--     client:<id>            each process
+--     ticket:<client>:<n>    each job that waits or runs
+--     key:<key>              each key in use: see keys.lua
+--     rates:<key>            which rates a key had, while they are partly spent
+--     meter:<rate>:<key>     each rate that is partly spent. The key is empty for an overall rate.
+--     log:<rate>:<key>:<n>   each entry of its window
+--     pause:<key>            each pause
+--   order   the line, each busy key's lane, each key's holders, each client's tickets, the paused
+--           keys, and the timers
+--
+-- Each client subscribes to the sharded channels `news:<database>:<id>` and `news:<database>:all`,
+-- on the connection that it calls on. One with a local `Limiter` for outages adds `...:pauses`.
 
 local STATE, ORDER = KEYS[1], KEYS[2]
 local NEVER = 1e12 -- a time that does not come

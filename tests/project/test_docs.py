@@ -20,7 +20,9 @@ from runpool.redis import RedisLimiter
 
 ROOT = Path(__file__).parents[2]
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
-PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+TESTING = ROOT / "docs" / "testing.md"
+PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md"]
+PAGES += [*sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
@@ -93,7 +95,14 @@ def test_the_tutorial_prints_what_it_shows(step, tmp_path):
             server.kill()
 
 
-WITH_SNIPPETS = [page for page in PAGES if blocks(page) and page not in (README, TUTORIAL)]
+@pytest.mark.parametrize("name", re.findall(r"def (test_\w+)", TESTING.read_text("utf-8")))
+def test_the_tests_on_the_page_about_testing_pass(name):
+    exec("".join(block for block, _ in blocks(TESTING)), names := {})
+    names[name]()
+
+
+OWN_TESTS = README, TUTORIAL, TESTING
+WITH_SNIPPETS = [page for page in PAGES if blocks(page) and page not in OWN_TESTS]
 
 
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])

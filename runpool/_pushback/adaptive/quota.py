@@ -7,6 +7,10 @@ call may go when that leaves enough for it, and a reserve in case those calls co
 
 Nobody says what a call costs. It is learnt from how far `remaining` falls for each call of ours,
 which also counts what other clients spend meanwhile.
+
+A window is used at full speed and then waited out, and a bucket is followed as it refills. Missing
+or nonsensical headers change nothing. A quota that is no longer named is forgotten a minute after
+its reset, and none stops jobs for more than an hour at a time.
 """
 
 from __future__ import annotations

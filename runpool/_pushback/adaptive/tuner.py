@@ -5,6 +5,11 @@ queue, and `throttle.py` watches refusals. Each gives a limit, and the lower one
 numbers the calls, and sorts them into rounds for the search.
 
 `low` bounds the limit and not the pace: a quota is kept to even if that leaves places empty.
+
+Calls quicker than 2 ms are never taken for a queue, and run times alone never take the limit below
+2. Bad items, and failures that go on at any pace, lower it little: cuts that do not help are
+undone. `weight` and `buffer` go by `max`, and a job that is heavier than the present limit runs
+alone.
 """
 
 from __future__ import annotations

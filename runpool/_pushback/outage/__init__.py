@@ -14,4 +14,13 @@ server has shown that it works, by serving a call that was sent after the failed
 - `waiting`: the jobs that it holds, which is the next probe, and how fast they come back.
 - `stake`: how many shares the waiting jobs have.
 - `schedule`: when it probes and gives up, by the arithmetic in `timing`.
+
+Finer points. Until the breaker opens, no job gets fewer calls than its `Retry` allows. If something
+has been served since a wait's last probe, one more goes before it gives up, which with keys can
+take a minute. A probe that waits for a slot is waited for as long as other keys are served ahead of
+it. One that hangs is left to run, and after a minute the next goes. After giving up, a later map
+gets a probe before it is refused, and if nothing has been tried for a minute, the wait starts
+afresh. No wait runs out during a user's `pause()`: it starts afresh with the next probe. An
+`Adaptive` adds to a job's attempts twice as many as any job has needed to succeed, and may space
+calls by up to a minute, those of suspects too.
 """

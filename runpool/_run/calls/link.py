@@ -8,6 +8,11 @@ own. With it, the job and its requests have one of each:
 - One history. A request that is sent anew carries on from the failures of the last.
 - One timeout, which stands still while all the requests are in line.
 - One cost, which the job may correct.
+
+The first request is charged to the rates in place of the job's start, with the job's `cost` where
+it has none. On Redis, a job that has a limited key of its own, other than its request's, does not
+lend, and a request that has ended can only be charged more. After a request that is turned away in
+line, or cancelled while it is set aside, the job goes on at once, even if its place has been taken.
 """
 
 from __future__ import annotations

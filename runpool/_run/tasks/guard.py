@@ -14,6 +14,10 @@ httpx connections stuck. So on asyncio a guard is two scopes around the job:
 With the screen up, nothing but our own `task.cancel()` reaches the job. Lowering it for an
 instant and asking anyio whether the task is now cancelled tells us if the job is inside a shield
 of its own. Lowering it for good hands a job that will not end back to anyio.
+
+The body of a block, which a lost lease or a `fail_fast` queue cancels, is not stepped by us. So if
+it is in a shield at that moment, or waits for a thread, it is cancelled by anyio's rules
+afterwards. So are the children of a job's own anyio task group, always.
 """
 
 from __future__ import annotations

@@ -9,6 +9,9 @@ that allows two things which otherwise take a task for each job, at several time
 
 - Each step runs inside the job's own `Context`, so jobs that share a task share no variables.
 - The guard gets a look at the job before each wait, to cancel it as soon as it leaves a shield.
+
+The price is that `python -m asyncio ps` stops here. It reads another process's memory, and cannot
+follow a job that is stepped by hand.
 """
 
 from __future__ import annotations
