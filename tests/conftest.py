@@ -11,6 +11,7 @@ import gc
 import inspect
 import os
 import signal
+import sys
 import zlib
 from collections import defaultdict
 
@@ -129,6 +130,8 @@ def redis(redis_installed):
 
 @pytest.fixture(scope="session")
 def postgres_installed():
+    if sys.platform == "win32":
+        pytest.skip("the tests start PostgreSQL with POSIX's users")
     if postgres_folder() is None:
         (pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip)(NO_POSTGRES)
 

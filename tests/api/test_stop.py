@@ -17,7 +17,7 @@ from batch_calls import Calls
 from helpers import echo, idle
 from loopback import serve
 from loops import now
-from process_helpers import signal_myself
+from process_helpers import UNDER_WINE, signal_myself
 from sweep import WAYS, cancel_after, sweep
 
 from runpool import (
@@ -323,6 +323,8 @@ def test_requests_at_random_moments_harm_nothing(backend, asker):
             sync.map_concurrent(job, range(10**9), **options)
         anyio.run(lambda: map_concurrent(job, range(10**9), **options), backend=backend)
 
+    if UNDER_WINE and (backend, asker) == ("asyncio", "signal"):
+        pytest.skip("Wine fails a write to asyncio's wake-up socket during another thread's")
     chance = random.Random(0)
     before = signal.signal(signal.SIGTERM, lambda *_: stop.request())
     try:

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from loopback import serve
 from loops import OTHER_LOOP
-from process_helpers import posix_only
+from process_helpers import windows_lacks
 from redis_servers import wait_for
 
 import runpool
@@ -338,7 +338,7 @@ def test_an_empty_file_is_a_new_one_and_a_deleted_ones_log_is_not_taken_over(pat
         "a b#c%41.db",
         "é.db",
         *(
-            pytest.param(name, marks=posix_only("? or : in a name"))
+            pytest.param(name, marks=windows_lacks("? or : in a name"))
             for name in ("a?b.db", ":memory:")
         ),
     ],

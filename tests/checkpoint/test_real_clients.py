@@ -14,7 +14,6 @@ import pytest
 import redis as redis_py
 from hard_server import completion
 from loopback import serve
-from process_helpers import posix_only
 
 PROGRAM = Path(__file__).parents[1] / "support" / "client_program.py"
 OVER_HTTP = ["httpx", "requests", "openai", "genai", "huggingface", "botocore"]
@@ -24,11 +23,11 @@ def check(folder, client, address, other_address, set_password=str):
     def run(*args):
         command, env = [sys.executable, PROGRAM, client, *args], os.environ | {"no_proxy": "*"}
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-        assert done.returncode in (0, -9), done.stderr
+        assert done.returncode in (0, 9), done.stderr
         return json.loads(done.stdout) if done.stdout else done.returncode
 
     set_password("hunter-one")
-    assert run(address, "small", "hunter-one") == -9
+    assert run(address, "small", "hunter-one") == 9
     set_password("hunter-two")
     assert run(address, "small", "hunter-two") == 2  # calls, which are those that were left
     assert "a change to " in run(address, "large", "hunter-two")
@@ -36,7 +35,6 @@ def check(folder, client, address, other_address, set_password=str):
     assert not any(b"hunter" in each.read_bytes() for each in folder.glob("*.db"))
 
 
-@posix_only
 @pytest.mark.parametrize("client", OVER_HTTP)
 def test_an_http_client(client, tmp_path):
     headers = {"Content-Type": "application/json", "Set-Cookie": f"visit={os.getpid()}"}
@@ -44,7 +42,6 @@ def test_an_http_client(client, tmp_path):
         check(tmp_path, client, server.url, f"{server.url}/other")
 
 
-@posix_only
 def test_redis_py(redis, tmp_path):
     with redis_py.Redis.from_url(redis.url) as admin:
         admin.execute_command("ACL SETUSER me on >hunter-one >hunter-two ~* +@all")
@@ -52,7 +49,6 @@ def test_redis_py(redis, tmp_path):
     check(tmp_path, "redis", f"{address}/0", f"{address}/1")
 
 
-@posix_only
 def test_a_sqlalchemy_engine(postgres_server, tmp_path):
     def set_password(password):
         with psycopg.connect(postgres_server.url, autocommit=True) as admin:

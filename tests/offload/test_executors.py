@@ -1,5 +1,4 @@
 import asyncio
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -13,6 +12,7 @@ import pytest
 from helpers import echo, idle
 from loops import BACKENDS, run
 from outcome import Value
+from process_helpers import UNDER_WINE
 from redis_servers import wait_for
 
 from runpool import (
@@ -166,9 +166,6 @@ async def test_loky_takes_a_closure(two_backends):
         job = in_executor(executor, lambda n: (n + offset, os.getpid()))
         sums, pids = zip(*await map_concurrent(job, range(50), concurrency=4), strict=True)
     assert list(sums) == list(range(10, 60)) and os.getpid() not in pids
-
-
-UNDER_WINE = psutil.WINDOWS and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
 
 
 @pytest.mark.skipif(UNDER_WINE, reason="Dask waits for Windows' coarse clock, which Wine lacks")

@@ -9,7 +9,16 @@ import zipapp
 
 import psutil
 import pytest
-from process_helpers import HEAD, alive, eventually, posix_only, published, python, started, write
+from process_helpers import (
+    HEAD,
+    alive,
+    eventually,
+    published,
+    python,
+    started,
+    windows_lacks,
+    write,
+)
 
 DOUBLE = """
 def double(n): return 2 * n
@@ -101,7 +110,7 @@ def test_output_arrives_in_order_wherever_it_is_sent(tmp_path):
     assert (tmp_path / "log").read_text() == "last\nx\nno newline\n"
 
 
-@posix_only("/dev/tty")
+@windows_lacks("/dev/tty")
 def test_a_job_can_read_the_terminal(tmp_path):
     code = """
     import fcntl, termios
@@ -172,7 +181,7 @@ def test_an_idle_worker_exits_in_good_order_with_the_program(tmp_path):
     assert python(write(tmp_path / "script.py", code)) == ("closed", "")
 
 
-@posix_only("fork")
+@windows_lacks("fork")
 def test_a_forked_child_has_workers_of_its_own(tmp_path):
     code = """
     import multiprocessing, warnings
@@ -219,7 +228,7 @@ if __name__ == "__main__":
 """
 
 
-@posix_only("SIGINT for a process group")
+@windows_lacks("SIGINT for a process group")
 @pytest.mark.parametrize("face", ["asyncio", "trio", "sync"])
 def test_ctrl_c_at_any_moment(tmp_path, face):
     script, moments = write(tmp_path / "script.py", INTERRUPTED), random.Random(face)

@@ -17,7 +17,7 @@ import psutil
 import pytest
 from helpers import notes
 from loops import OTHER_LOOP
-from process_helpers import alive, eventually, posix_only
+from process_helpers import alive, eventually, windows_lacks
 
 from runpool import (
     Limiter,
@@ -125,7 +125,7 @@ async def test_a_worker_leaves_ctrl_c_to_the_program(two_backends):
     assert await in_process(signal.raise_signal)(signal.SIGINT) is None
 
 
-@posix_only("SIGINT for one process")
+@windows_lacks("SIGINT for one process")
 def test_a_job_may_interrupt_its_child():
     assert sync.map_concurrent(in_process(jobs.interrupt_a_child), [0]) == [-signal.SIGINT]
 
@@ -139,7 +139,7 @@ async def test_a_crash_fails_its_own_job_and_says_how(two_backends):
     assert "__main__" not in notes(exited.error)
 
 
-@posix_only("SIGKILL")
+@windows_lacks("SIGKILL")
 async def test_a_signal_that_kills_a_worker_is_named(two_backends):
     with pytest.raises(anyio.BrokenWorkerProcess, match=r"process was killed by SIGKILL$"):
         await in_process(jobs.die)(-signal.SIGKILL)
@@ -153,7 +153,7 @@ async def test_a_worker_that_dies_idle_fails_nobody(two_backends):
 
 
 # Windows completes the read that a suspended process had begun, so a small call counts as read.
-@pytest.mark.parametrize("size", [50_000, pytest.param(0, marks=posix_only("SIGSTOP"))])
+@pytest.mark.parametrize("size", [50_000, pytest.param(0, marks=windows_lacks("SIGSTOP"))])
 async def test_nor_does_one_that_dies_with_a_call_sent_but_unread(two_backends, size):
     worker = psutil.Process(await in_process(jobs.pid)())
     worker.suspend()

@@ -8,7 +8,6 @@ python client_program.py CLIENT ADDRESS MODEL KEY
 import json
 import os
 import random
-import signal
 import sys
 
 import runpool
@@ -82,7 +81,7 @@ def job(p):
     global calls
     if p == "d" and not os.path.exists("killed"):
         os.mkdir("killed")
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(9)  # with no clean-up, as if it were killed
     calls += 1
     ask(p), random.uniform(0, 1)
     return p

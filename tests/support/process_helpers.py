@@ -1,5 +1,6 @@
 """Running scripts, and seeing which processes are alive."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -15,6 +16,8 @@ import pytest
 
 import runpool
 
+UNDER_WINE = psutil.WINDOWS and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
+
 HEAD = """\
 import os, signal, subprocess, sys, time
 import anyio, runpool
@@ -24,8 +27,11 @@ signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT) if __name__ != "__m
 """
 
 
-def posix_only(needs):
-    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows has no {needs}")
+def windows_lacks(what):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows has no {what}")
+
+
+posix_only = windows_lacks("POSIX signals or fork")
 
 
 def write(path, code):

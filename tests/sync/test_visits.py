@@ -127,6 +127,7 @@ def test_a_visitor_is_turned_away_or_waits_as_anyone_would(threads):
         threads.submit(limit.slot(wait=False, **options).__enter__).result()
 
 
+@pytest.mark.timeout(300)  # under Wine it can take a minute and a half
 @pytest.mark.parametrize("cap", [3, 8])
 def test_a_soak_in_which_visits_and_the_loop_take_turns(threads, steps, cap, monkeypatch):
     def job():

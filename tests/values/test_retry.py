@@ -375,6 +375,7 @@ def test_reading_retry_after(value, seconds):
     assert RetryAfter(value).seconds == seconds
 
 
+@pytest.mark.skipif(not hasattr(time, "tzset"), reason="Windows has no tzset")
 @pytest.mark.parametrize("form", ["imf", "rfc850", "asctime"])
 def test_every_form_of_http_date_is_read_as_gmt(form, monkeypatch):
     monkeypatch.setenv("TZ", "Asia/Tokyo")
