@@ -1,4 +1,8 @@
-"""Telling a credential by its name, and keeping credentials out of text that is stored or shown."""
+"""Telling a credential by its name, and keeping credentials out of text that is stored or shown.
+
+Under a doubtful name, such as `YES_TOKEN`, a text must also look like one: 16 or more characters,
+with a digit and no spaces.
+"""
 
 from __future__ import annotations
 

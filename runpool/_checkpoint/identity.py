@@ -4,6 +4,10 @@
 objects are shared. So each value is spelt out as a letter for its kind, a length and its content,
 which no two different values have in common. Stored digests depend on this spelling: it is part of
 the file's format.
+
+A container goes by its members, up to 100 levels deep, whatever the order of a dict's keys. An
+enum, named tuple, dataclass or model goes by its fields and its class's name, without the module.
+An array or table goes by its shape, types, values and labels.
 """
 
 from __future__ import annotations

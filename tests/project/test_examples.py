@@ -83,6 +83,26 @@ def test_prompts_survives_a_quota_an_outage_and_a_kill(tmp_path):
     assert found["paid twice"] <= found["most in flight"] and found["sent in the outage"] > 0
 
 
+@posix_only
+def test_prompts_finishes_its_calls_on_sigterm(tmp_path):
+    def respond(_, body):
+        asked.append(body)
+        time.sleep(0.2)
+        return 200, completion("hi"), JSON
+
+    asked, command = [], [sys.executable, EXAMPLES / "prompts.py", tmp_path / "prompts.txt"]
+    command[-1].write_text("\n".join(map(str, range(24))))
+    with serve(respond) as api:
+        env = os.environ | {"OPENAI_BASE_URL": api.url, "OPENAI_API_KEY": "unused", "MODEL": "m"}
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as first:
+            while not asked and first.poll() is None:
+                time.sleep(0.01)
+            first.terminate()
+            assert first.communicate()[1].startswith("stopped")
+        assert len(subprocess.check_output(command, env=env).splitlines()) == 24
+    assert len(asked) == 24
+
+
 def page(*links):
     return 200, "".join(f'<a href="{link}">link</a>' for link in links), HTML
 

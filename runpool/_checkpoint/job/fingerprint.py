@@ -2,6 +2,9 @@
 
 A function that lies within a setting counts there by its code and its variables. The globals that
 it reads count apart, under their own names. So `ignore=` can leave one out, and change no other.
+
+A dict's order counts, unless the job only looks up keys in it. An environment variable counts if
+the job names it: whole, as a prefix and a name, or in a text, as `$MODEL` or `{MODEL}`.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 Bytecode changes with the version, and even with layout, so the syntax tree is used instead. But the
 file may have been edited since it was imported. So it is compiled again, and believed only if it
 still has this very function. Where it has not, or there is no file, the bytecode stands in.
+
+A job with no source, as under `python -c`, thus counts by each name whole and by no file, and is
+refused after an upgrade of Python.
 """
 
 from __future__ import annotations

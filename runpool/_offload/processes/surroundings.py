@@ -2,6 +2,9 @@
 
 A worker whose surroundings are no longer the program's is replaced, not brought up to date: its
 modules may have read the old ones as they were imported. This is looked at for every call.
+
+A worker in which a job has changed them serves only the same map, queue or limiter from then on.
+Other inherited settings, such as the umask, stay as they were when the worker started.
 """
 
 from __future__ import annotations
