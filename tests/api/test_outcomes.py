@@ -77,6 +77,15 @@ async def test_twenty_failures_in_a_row_draw_one_warning(clock, caplog, concurre
     assert ("on=" in text) == (concurrency != 4)
 
 
+async def test_it_says_so_if_an_on_has_left_out_the_servers_trouble(clock, caplog):
+    async def down(item):
+        raise status(503)
+
+    await map_settled(down, range(30), concurrency=Adaptive(on=KeyError))
+    [text] = warnings(caplog)
+    assert "on=, which replaces" in text
+
+
 @pytest.mark.parametrize("is_wrapped", [False, True])
 async def test_an_outage_explains_failures_in_a_row(clock, caplog, is_wrapped):
     async def down(item):

@@ -16,6 +16,10 @@ from ..._values.outcomes import Summary
 from ..job import JobRecord
 
 IN_A_ROW = 20
+_IF_IT_IS_THE_SERVERS = (
+    ". If this error is the server's, raise runpool.RetryAfter in its place. Or name it in the "
+    "Adaptive's or Breaker's on=, which replaces the errors that are recognised by default"
+)
 
 
 class FailureLog:
@@ -46,8 +50,8 @@ class FailureLog:
         if is_rejection(error) or any(each is not None for each in verdicts):
             return  # the outage rule has had its own say
         advice = "To end such a batch early, pass max_failures"
-        if watching and reading.meaning is Meaning.UNKNOWN:
-            advice += ". If this error is the server's, name it in the Adaptive's or Breaker's on="
+        if watching and reading.meaning is not Meaning.BAD_ITEM:
+            advice += _IF_IT_IS_THE_SERVERS
         self._has_warned = True
         message = "%d items in a row have failed, the latest with %s. %s"
         logger.warning(message, self._row, in_one_line(error), advice)
