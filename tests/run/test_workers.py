@@ -9,25 +9,25 @@ import pytest
 from helpers import echo, idle
 from loops import now, stall
 
-from runpool import Limiter, Queue, for_each, map_concurrent, stream_concurrent
+from runpool import Limiter, Queue, Rate, RunpoolError, for_each, map_concurrent, stream_concurrent
 
 
-async def in_a_map(job, items):
-    return await map_concurrent(job, items, concurrency=2)
+async def in_a_map(job, items, limiter=None):
+    return await map_concurrent(job, items, concurrency=2, limiter=limiter)
 
 
-async def in_a_stream(job, items):
-    async with stream_concurrent(job, items, concurrency=2) as results:
+async def in_a_stream(job, items, limiter=None):
+    async with stream_concurrent(job, items, concurrency=2, limiter=limiter) as results:
         return [each async for each in results]
 
 
-async def in_a_queue(job, items):
-    async with Queue(2) as queue:
+async def in_a_queue(job, items, limiter=None):
+    async with Queue(2, limiter=limiter) as queue:
         return [await each for each in [queue.add(job, item) for item in items]]
 
 
-async def in_a_map_in_a_map(job, items):
-    return (await in_a_map(lambda _: in_a_map(job, items), [0]))[0]
+async def in_a_map_in_a_map(job, items, limiter=None):
+    return (await in_a_map(lambda _: in_a_map(job, items, limiter), [0]))[0]
 
 
 DOORS = pytest.mark.parametrize("door", [in_a_map, in_a_stream, in_a_queue, in_a_map_in_a_map])
@@ -113,3 +113,26 @@ async def test_a_job_that_calls_a_map_does_not_use_up_its_worker(clock, inner):
         return anyio.get_current_task().name.upper()
 
     assert len(set(await in_a_map(job, range(9)))) <= 2
+
+
+@DOORS
+@pytest.mark.parametrize("name", ["runpool worker", "runpool timer"])
+async def test_cancelling_the_pools_own_tasks_hangs_nothing(asyncio_clock, door, name):
+    """As a shutdown does that cancels every task but the main one, even before they have begun."""
+
+    async def job(item):
+        await anyio.sleep(0.1)
+        return item
+
+    for passes in range(12):
+        limit = Limiter(2, rate=Rate(1, per=1))
+        caller = asyncio.create_task(door(job, range(6), limit))
+        for _ in range(passes):
+            await asyncio.sleep(0)
+        for task in asyncio.all_tasks():
+            if task.get_name().startswith(name):
+                task.cancel()
+
+        await asyncio.wait([caller], timeout=60)
+        assert caller.done() and idle(limit)
+        assert isinstance(caller.exception(), RunpoolError) or caller.result() == list(range(6))

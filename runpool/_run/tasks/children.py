@@ -22,6 +22,8 @@ import anyio
 from ..._base.loops import Loop, protected
 
 Work = Callable[[], Coroutine[Any, Any, None]]
+# Told of a task that has left its work undone: with its error, or None if a stranger cancelled it.
+OnLost = Callable[[BaseException | None], None]
 
 
 class Children(ABC):
@@ -50,9 +52,9 @@ class Children(ABC):
     def cancel_helpers(self) -> None: ...
 
 
-def new_children(loop: Loop, on_error: Callable[[BaseException], None]) -> Children:
-    """The error of a task is either given to `on_error`, or raised in a group on leaving."""
-    return _AsyncioChildren(loop, on_error) if loop.name == "asyncio" else _TrioChildren()
+def new_children(loop: Loop, on_lost: OnLost) -> Children:
+    """The error of a task is either given to `on_lost`, or raised in a group on leaving."""
+    return _AsyncioChildren(loop, on_lost) if loop.name == "asyncio" else _TrioChildren()
 
 
 class _TrioChildren(Children):
@@ -79,13 +81,13 @@ class _TrioChildren(Children):
 
 class _AsyncioChildren(Children):
     __slots__ = (
-        "_all_ended", "_are_helpers_cancelled", "_helpers", "_is_starting", "_loop", "_on_error",
+        "_all_ended", "_are_helpers_cancelled", "_helpers", "_is_starting", "_loop", "_on_lost",
         "_parent", "_tasks",
     )  # fmt: skip
 
-    def __init__(self, loop: Loop, on_error: Callable[[BaseException], None]) -> None:
+    def __init__(self, loop: Loop, on_lost: OnLost) -> None:
         self._loop, self._parent = asyncio.get_running_loop(), loop.task()
-        self._on_error, self._all_ended = on_error, loop.waker()
+        self._on_lost, self._all_ended = on_lost, loop.waker()
         self._tasks: set[asyncio.Task[None]] = set()
         self._helpers: list[anyio.CancelScope] = []
         self._are_helpers_cancelled = self._is_starting = False
@@ -160,5 +162,7 @@ class _AsyncioChildren(Children):
             asyncio.future_discard_from_awaited_by(task, self._parent)
         if not self._tasks:
             self._all_ended.wake()
-        if not task.cancelled() and (error := task.exception()) is not None:
-            self._on_error(error)
+        if task.cancelled():  # our own cancellations are absorbed inside the task
+            self._on_lost(None)
+        elif (error := task.exception()) is not None:
+            self._on_lost(error)
