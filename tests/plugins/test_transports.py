@@ -14,7 +14,6 @@ import tracemalloc
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import aiohttp
 import anthropic
@@ -23,7 +22,6 @@ import httpx
 import httpx2
 import openai
 import pytest
-import requests
 from anyio.from_thread import start_blocking_portal
 from hard_server import completion
 from helpers import idle
@@ -490,17 +488,14 @@ def test_a_missing_extra_is_named(extra, needs):
     assert f"install runpool's '{extra}' extra" in errors
 
 
-@pytest.mark.parametrize("library", ["aiohttp", "requests"])
-def test_the_manuals_recipes(library, monkeypatch):
+def test_the_manuals_job_for_aiohttp():
     async def main():
         async with aiohttp.ClientSession() as names["session"]:
-            return await names["fetch"](url)
+            return await runpool.map_concurrent(names["fetch"], [url], concurrency=1, retry=Retry())
 
     page = (Path(__file__).parents[2] / "docs" / "replies.md").read_text("utf-8")
-    recipe = re.findall(r"```py\n(.*?)```", page, re.DOTALL)[library == "requests"]
-    limit = (sync.Limiter if library == "requests" else Limiter)(per_key=1)
-    names = {"limit": limit, "runpool": runpool, "requests": requests}
-    exec(recipe, names := names | {"urlsplit": urlsplit})
-    monkeypatch.setenv("no_proxy", "*")
+    (recipe,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    names = {"runpool": runpool}
+    exec(recipe, names)
     with answering((429, {"Retry-After": 0})) as (url, _):
-        assert (names["fetch"](url) if library == "requests" else anyio.run(main)) == b"reply 2"
+        assert anyio.run(main) == [b"reply 2"]

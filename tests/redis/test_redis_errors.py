@@ -177,8 +177,9 @@ async def test_an_option_names_the_right_that_it_lacks(two_backends, redis, opti
     url = f"redis://app:password@127.0.0.1:{redis.port}?{option}"
     told = str(await refusal(url))
     assert f"lacks a right (+{right}, which {option.partition('=')[0]} needs)" in told
-    assert f"`+{right}`" in PAGE.replace("\\|", "|")
-    redis.cli("ACL", "SETUSER", "app", f"+{right}")
+    # The manual's rights are enough, with any that it says to add.
+    to_add = [f"+{right}"] if f"`+{right}`" in PAGE else []
+    assert redis.cli(*SERVER_RIGHTS, *to_add) == "OK"
     await shares(url)
 
 
