@@ -162,6 +162,7 @@ class Pool:
         try:
             await self._beside.__aexit__(None, None, None)
         finally:  # an error outranks cancellation
+            del self._beside  # it refers to the block's task, as `opener` does
             if (first := (take_error or self.take_error)()) is not error:
                 reraise(first)
 
