@@ -7,6 +7,7 @@ the ways of cancelling. `TURN=1` or 2 moves each case on to the next, and `TURN=
 `needs_trio`.
 """
 
+import functools
 import gc
 import inspect
 import os
@@ -71,6 +72,22 @@ def is_case_for_trio(item):
 def pytest_runtest_setup(item):
     if NO_TRIO and item.get_closest_marker("needs_trio"):
         pytest.skip("trio cannot run here")
+    if item.get_closest_marker("trio") and inspect.iscoroutinefunction(item.obj):
+        item.obj = failing_if_cancelled(item.obj)
+
+
+def failing_if_cancelled(test):
+    """pytest-trio passes a test that a stray `Cancelled` has cut short."""
+    import trio
+
+    @functools.wraps(test)
+    async def checked(**arguments):
+        try:
+            await test(**arguments)
+        except* trio.Cancelled as stray:
+            raise AssertionError("a cancellation came out of the test") from stray
+
+    return checked
 
 
 def pytest_collection_modifyitems(items):
