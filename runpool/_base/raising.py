@@ -99,6 +99,11 @@ def without_cancellation(
     return error.split(cancelled)[1] if mixed else error
 
 
+def is_only_cancellation(error: BaseException, cancelled: type[BaseException]) -> bool:
+    """Whether it is one, or a group of nothing else, as a trio nursery raises."""
+    return without_cancellation(error, cancelled) is None
+
+
 def own_frames_dropped(error: BaseException) -> BaseException:
     """Start the traceback at the user's code, which also frees the worker's frames.
 

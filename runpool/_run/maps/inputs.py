@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import anyio
 
 from ..._base.loops import Task, protected
+from ..._base.raising import is_only_cancellation
 from ..._values.options import DEFAULT_OPTIONS
 from ..job import JobRecord, running
 from ..tasks.pool import Pool
@@ -140,7 +141,7 @@ class AsyncReader:
             except BaseException as error:
                 self.is_parked = False
                 self.hand_in(but_for=0)
-                if pool.open or not isinstance(error, pool.loop.cancelled):
+                if pool.open or not is_only_cancellation(error, pool.loop.cancelled):
                     self._on_end(error)
             scope.shield = True
             if inspect.isasyncgen(source):

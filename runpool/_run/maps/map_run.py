@@ -13,7 +13,7 @@ from ..._admission.scheduler import Scheduler
 from ..._base import checks
 from ..._base.errors import Aborted, JobCancelled, is_outcome
 from ..._base.loops import protected
-from ..._base.raising import add_notes, note, reraise, stray
+from ..._base.raising import add_notes, note, reraise, stray, without_cancellation
 from ..._pushback import READ_AHEAD
 from ..._values.events import Settled
 from ..._values.options import JobOptions
@@ -334,11 +334,11 @@ class MapRun:
         job.submit()
         return job.state not in ENDED
 
-    def input_ended(self, error: BaseException) -> None:
+    def input_ended(self, raised: BaseException) -> None:
         self.exhausted, self._submitter.has_input = True, False
-        if isinstance(error, self.pool.loop.cancelled):
+        if (error := without_cancellation(raised, self.pool.loop.cancelled)) is None:
             if not self.is_winding_down:  # else `_cut_input` has cancelled the read
-                self.pool.stop(stray(error))
+                self.pool.stop(stray(raised))
         elif isinstance(error, _END_OF_INPUT):
             if self.reader is not None:
                 self.feed()

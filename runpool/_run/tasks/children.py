@@ -20,6 +20,7 @@ from typing import Any
 import anyio
 
 from ..._base.loops import Loop, protected
+from ..._base.raising import is_only_cancellation, leaves
 
 Work = Callable[[], Coroutine[Any, Any, None]]
 # Told of a task that has left its work undone: with its error, or None if a stranger cancelled it.
@@ -70,7 +71,16 @@ class _TrioChildren(Children):
 
     @protected
     async def __aexit__(self, *error: Any) -> bool | None:
-        return await self._manager.__aexit__(*error)
+        import trio
+
+        try:
+            return await self._manager.__aexit__(*error)
+        except BaseExceptionGroup as group:
+            if not is_only_cancellation(group, trio.Cancelled):
+                raise
+            cancellations = leaves(group)
+        # Bare, as from any other await, or the caller's `except trio.Cancelled` would miss it.
+        raise cancellations.pop()
 
     def start_member(self, work: Work, name: str, context: Context) -> None:
         context.copy().run(partial(self._nursery.start_soon, work, name=name))
