@@ -46,6 +46,28 @@ async def test_a_job_sees_its_callers_deadline(clock, door):
 
 
 @DOORS
+@pytest.mark.parametrize("seconds", [0.005, 0.015, 0.1])
+async def test_it_sees_it_to_the_last_moment(clock, door, seconds):
+    async def job(_):
+        while now() < seconds - 0.0005:
+            seen.append(anyio.current_effective_deadline())
+            await anyio.sleep(0.001)
+
+    seen = []
+    with anyio.move_on_after(seconds) as scope:
+        await door(job, [0])
+    assert seen and max(seen) <= scope.deadline + 0.021
+
+
+@DOORS
+async def test_a_cancellation_comes_out_bare(clock, door):
+    """Not in a group, which the caller's `except` for a cancellation would miss."""
+    with anyio.move_on_after(1), pytest.raises(BaseException) as caught:
+        await door(anyio.sleep, [5, 5, 5])
+    assert caught.type is anyio.get_cancelled_exc_class()
+
+
+@DOORS
 @pytest.mark.parametrize("stalls", [0, 10])
 async def test_a_deadline_that_is_put_off_cancels_nothing(clock, door, stalls):
     async def job(item):
