@@ -31,6 +31,11 @@ def test_a_probe_gets_past_a_key_that_opened_while_it_had_no_job(seed):
     assert [*breaches(simulated_outages.play(seed, simulated_outages.drawn(seed)))] == []
 
 
+def test_a_stream_whose_last_items_fill_its_buffer_cannot_see_the_end_of_its_input():
+    seed = 7311152
+    assert [*breaches(simulated_outages.play(seed, simulated_outages.drawn(seed)))] == []
+
+
 @pytest.mark.parametrize("give_up", [100, 3000])
 def test_the_oracle_objects_to_a_wait_that_is_too_short_or_too_long(give_up, monkeypatch):
     monkeypatch.setattr(simulated_outages, "Breaker", partial(Breaker, give_up=give_up))

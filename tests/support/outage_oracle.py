@@ -58,11 +58,18 @@ class Story:
         earlier = (at for at in sorted(endings, reverse=True) if at >= view.last_served(key))
         return any(self.at(at).has_wait_run_out(key) for at in earlier)
 
+    def is_buffer_full(self, left):
+        """A stream reads only so far beyond the first item that has no outcome."""
+        buffer = self.shape["buffer"] if self.shape["input"] == "stream" else None
+        items = self.shape["items"]
+        return buffer is not None and items - min(left, default=items) >= buffer
+
     def longest_wait(self, begins, ends):
         view, shape = self.at(begins), self.shape
         left = [item for item, (when, _) in self.ending.settled.items() if when > begins]
         wait = wait_for(len([item for item in left if item not in view.sure_suspects]))
-        if len(left) > len(view.calls_of.keys() & left):  # "while input is left"
+        is_input_left = len(left) > len(view.calls_of.keys() & left)
+        if is_input_left or self.is_buffer_full(left):  # "has not read its input to the end"
             wait = GIVE_UP if shape["items"] > 1 else wait
         if shape["limit"] != "breaker":
             # It "waits for twice the longest silence", and "may space calls by a minute".
