@@ -31,8 +31,15 @@ def test_a_probe_gets_past_a_key_that_opened_while_it_had_no_job(seed):
     assert [*breaches(simulated_outages.play(seed, simulated_outages.drawn(seed)))] == []
 
 
-def test_a_stream_whose_last_items_fill_its_buffer_cannot_see_the_end_of_its_input():
-    seed = 7311152
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(7311152, id="the last items fill a stream's buffer"),
+        pytest.param(8421022, id="a job is sent again before a later call is served"),
+        pytest.param(8421604, id="calls are sent in the same instant"),
+    ],
+)
+def test_the_rarer_waits_are_as_the_page_says(seed):
     assert [*breaches(simulated_outages.play(seed, simulated_outages.drawn(seed)))] == []
 
 

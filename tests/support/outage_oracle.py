@@ -3,6 +3,7 @@
 This is written from that page, and knows nothing of the code. Each check quotes what it holds to.
 """
 
+import math
 from itertools import pairwise
 
 from simulated_outages import ATTEMPTS
@@ -38,6 +39,21 @@ class Story:
         served = [call.ended for call in self.calls if call.served]
         self.progress = sorted({0, *served, *(when for when, _ in ending.settled.values())})
         self.views = {}
+        self.surely_suspect_from = {}
+        for number, call in enumerate(self.calls):
+            for item in () if call.served else call.items:
+                if (when := self.counts_at(item, number)) is not None:
+                    self.surely_suspect_from.setdefault(item, when)
+
+    def counts_at(self, item, failed):
+        """When a later call is served, unless the job is "sent again before" that."""
+        later = self.calls[failed + 1 :]
+        sent_again = next((call.began for call in later if item in call.items), math.inf)
+        if self.shape["backend"] == "trio":  # the calls of one instant arrive in any order
+            later = [call for call in later if call.began > self.calls[failed].began]
+        own = (call for call in later if self.keys[call.items[0]] == self.keys[item])
+        served = (call.ended for call in own if call.served and call.ended <= sent_again)
+        return min(served, default=None)
 
     def at(self, when):
         if when not in self.views:
@@ -66,8 +82,9 @@ class Story:
 
     def longest_wait(self, begins, ends):
         view, shape = self.at(begins), self.shape
+        suspects = {item for item, when in self.surely_suspect_from.items() if when <= begins}
         left = [item for item, (when, _) in self.ending.settled.items() if when > begins]
-        wait = wait_for(len([item for item in left if item not in view.sure_suspects]))
+        wait = wait_for(len([item for item in left if item not in suspects]))
         is_input_left = len(left) > len(view.calls_of.keys() & left)
         if is_input_left or self.is_buffer_full(left):  # "has not read its input to the end"
             wait = GIVE_UP if shape["items"] > 1 else wait
@@ -94,11 +111,11 @@ class View:
                 self.calls_of.setdefault(item, []).append(number)
             if call.served and call.ended <= when:
                 self.newest_served[self.keys[call.items[0]]] = self.newest_served[None] = number
-        self.sure_suspects = {item for item in self.calls_of if self.counted(item)}
+        overtaken = {item for item in self.calls_of if self.counted(item)}
         earlier = story.ending.earlier
         last = max((n for n, call in enumerate(earlier) if call.served), default=0)
         before = {item for call in earlier[:last] if not call.served for item in call.items}
-        self.suspects = self.sure_suspects | before  # "an item that was one in an earlier run"
+        self.suspects = overtaken | before  # "an item that was one in an earlier run"
 
     def counted(self, item):
         newest = self.newest_served.get(self.keys[item], -1)
