@@ -1,6 +1,7 @@
 """The outage rule in shapes of input that are easy to get wrong. The fuzzer draws many more."""
 
 import random
+from itertools import pairwise
 
 import anyio
 import httpx
@@ -14,9 +15,11 @@ from runpool import (
     Checkpoint,
     Limiter,
     Rejected,
+    Retry,
     batched,
     check_response,
     map_settled,
+    stream_settled,
 )
 from runpool._pushback.outage import states, timing
 from runpool.httpx import AsyncTransport
@@ -79,6 +82,34 @@ async def test_a_dead_host_has_one_share_unless_it_is_the_very_last(clock, other
     options = {"limiter": breaker(1), "retry": RETRY, "key": lambda item: item >= 50}
     assert len(failed(await map_settled(server, items, **options))) == 5
     assert wait < now() < wait + 8
+
+
+@pytest.mark.parametrize("buffer", [1, 3])
+async def test_keys_do_not_keep_their_jobs_from_a_limiter_that_is_probing(clock, buffer):
+    async def dead(_):
+        sent.append(now())
+        raise ConnectionError
+
+    sent, options = [], {"limiter": breaker(), "key": lambda item: item}
+    await map_settled(dead, range(10), **options)
+    items = range(10, 11 + buffer)
+    async with stream_settled(dead, items, buffer=buffer, retry=RETRY, **options) as results:
+        await anext(results)
+    assert 300 <= now() < 325
+    assert max(later - earlier for earlier, later in pairwise(sent)) < 10.1
+
+
+@pytest.mark.parametrize("cap", [1, 8])
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_suspects_do_not_take_all_the_probes_from_the_job_that_is_waited_for(clock, cap, key):
+    async def job(item):
+        await anyio.sleep(0.01)
+        if item == "bad" or (item == "last" and now() < 20):
+            raise ConnectionError
+
+    items = (["bad"] * 9 + ["good"]) * 8 + ["last"]
+    outcomes = await map_settled(job, items, limiter=breaker(cap), retry=Retry(2), key=key)
+    assert {items[index] for index in failed(outcomes)} == {"bad"}
 
 
 @either

@@ -283,13 +283,10 @@ class Circuit(Standing):
                 return
             self._change(Change.GAP_PASSES)
             self._hold_the_line(now)
-        if self._limiter_does_the_probing() or self._is_probe_kept_waiting(now):
+        if self.limiter_does_the_probing or self._is_probe_kept_waiting(now):
             self.wait.began = math.inf  # the wait starts afresh with the next probe
         if self.waiting and (self.is_open or not self._can_do_without_probes(now)):
             self._probe_or_give_up(now)
-
-    def _limiter_does_the_probing(self) -> bool:
-        return self.parent is not None and self.parent.is_open and not self.parent.has_given_up
 
     def _is_probe_kept_waiting(self, now: float) -> bool:
         """By a pause. Or, as the wait runs out, by other keys' jobs that are being served."""
@@ -354,7 +351,11 @@ class Circuit(Standing):
             ticket = next(reversed(self.waiting))  # the furthest from those that have failed
         else:
             due_by = math.inf if self.is_open else now
-            ticket = self.waiting.choose_probe(self.tools.random, due_by, _is_blocked)
+            # Or a crowd of bad items would take every probe from the jobs that the wait is for.
+            is_every_other = self.wait.probes % 2 == 1
+            ticket = self.waiting.choose_probe(
+                self.tools.random, due_by, _is_blocked, avoids_suspects=is_every_other
+            )
         self.take_as_probe(ticket, now)
         self._release(ticket, now)
 

@@ -26,7 +26,7 @@ def probe_due(circuit: Standing, now: float) -> float:
     if now < spell.banned_until:
         return spell.probed_at + BAN_GAP
     latest, earliest = spell.probed_at, spell.named_until
-    if circuit.is_open:
+    if circuit.is_open or circuit.limiter_does_the_probing:
         gap = timing.gap_while_open(latest - spell.began)
     else:
         latest = latest if wait.probes else circuit.failed_at

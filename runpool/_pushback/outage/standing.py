@@ -90,6 +90,11 @@ class Standing:
         return 0 < self.first_failed < self.parent.scope.served
 
     @property
+    def limiter_does_the_probing(self) -> bool:
+        """Then a key's probe only brings its job to the limiter, which decides when it goes."""
+        return self.parent is not None and self.parent.is_open and not self.parent.has_given_up
+
+    @property
     def probe(self) -> Ticket | None:
         return self.wait.probe
 

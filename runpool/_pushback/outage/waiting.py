@@ -8,7 +8,7 @@ from random import Random
 
 from ..._admission.records import Ticket
 from ..._base.line import Entry, Line
-from ..failures import failures_of
+from ..failures import failures_of, is_worth_waiting_for
 
 Blocked = Callable[[Ticket], bool]
 
@@ -39,10 +39,14 @@ class Waiting(dict[Ticket, tuple[Line[Ticket], Entry] | None]):
             return []
         return [ticket for ticket, place in self.items() if place is None]
 
-    def choose_probe(self, random: Random, due_by: float, is_blocked: Blocked) -> Ticket:
+    def choose_probe(
+        self, random: Random, due_by: float, is_blocked: Blocked, *, avoids_suspects: bool
+    ) -> Ticket:
         """Bad items come in runs, and a map may be all bad. So each map is as likely as any other,
         and so are a fresh job and one that has been tried, of which the least tried go first."""
         able = self._able(due_by, is_blocked)
+        if avoids_suspects:
+            able = list(filter(is_worth_waiting_for, able)) or able
         source = random.choice(list({each.submitter: None for each in able}))
         able = [each for each in able if each.submitter is source]
         fewest = min((each.attempt for each in able if each.attempt > 1), default=1)
