@@ -37,6 +37,8 @@ def test_a_probe_gets_past_a_key_that_opened_while_it_had_no_job(seed):
         pytest.param(7311152, id="the last items fill a stream's buffer"),
         pytest.param(8421022, id="a job is sent again before a later call is served"),
         pytest.param(8421604, id="calls are sent in the same instant"),
+        pytest.param(9530529, id="suspects are made in the same instant"),
+        pytest.param(9531647, id="slow failures take a minute to open the breaker"),
     ],
 )
 def test_the_rarer_waits_are_as_the_page_says(seed):

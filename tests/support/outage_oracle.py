@@ -4,6 +4,7 @@ This is written from that page, and knows nothing of the code. Each check quotes
 """
 
 import math
+from functools import partial
 from itertools import pairwise
 
 from simulated_outages import ATTEMPTS
@@ -45,12 +46,15 @@ class Story:
                 if (when := self.counts_at(item, number)) is not None:
                     self.surely_suspect_from.setdefault(item, when)
 
+    def is_order_unknown(self, one, other):
+        """On trio, the calls that are sent in one instant arrive in any order."""
+        return self.shape["backend"] == "trio" and one.began == other.began
+
     def counts_at(self, item, failed):
         """When a later call is served, unless the job is "sent again before" that."""
         later = self.calls[failed + 1 :]
         sent_again = next((call.began for call in later if item in call.items), math.inf)
-        if self.shape["backend"] == "trio":  # the calls of one instant arrive in any order
-            later = [call for call in later if call.began > self.calls[failed].began]
+        later = [call for call in later if not self.is_order_unknown(self.calls[failed], call)]
         own = (call for call in later if self.keys[call.items[0]] == self.keys[item])
         served = (call.ended for call in own if call.served and call.ended <= sent_again)
         return min(served, default=None)
@@ -95,6 +99,8 @@ class Story:
         if shape["keys"] != "none":  # "a minute more", or with probes that wait for slots, more
             is_slow = shape["failing"] * shape["key_count"] / shape["most"] > LONGEST_GAP
             wait += GIVE_UP if is_slow else 60
+        # "Until the breaker opens, new jobs go at once", but only so many at a time.
+        wait += FAILURES // shape["most"] * shape["failing"]
         # The wait begins with the first probe, and goes on until the last has ended.
         return wait + 2 * LONGEST_GAP + 4 * max(shape["failing"], 1.5 * shape["reply"])
 
@@ -118,8 +124,11 @@ class View:
         self.suspects = overtaken | before  # "an item that was one in an earlier run"
 
     def counted(self, item):
-        newest = self.newest_served.get(self.keys[item], -1)
-        return sum(n < newest and not self.calls[n].served for n in self.calls_of.get(item, ()))
+        if (newest := self.newest_served.get(self.keys[item])) is None:
+            return 0
+        failed = (n for n in self.calls_of.get(item, ()) if not self.calls[n].served)
+        may_be_earlier = partial(self.story.is_order_unknown, self.calls[newest])
+        return sum(n < newest or may_be_earlier(self.calls[n]) for n in failed)
 
     def last_served(self, key):
         return self.calls[self.newest_served[key]].began if key in self.newest_served else -1
