@@ -7,8 +7,10 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import anyio
 import blocking
@@ -30,6 +32,7 @@ from runpool import (
     sync,
 )
 from runpool._base.loops import current_loop
+from runpool._offload.processes import keeper, windows
 from runpool._run.tasks.guard import Guard, new_guard
 
 
@@ -145,10 +148,21 @@ async def test_a_signal_that_kills_a_worker_is_named(two_backends):
         await in_process(jobs.die)(-signal.SIGKILL)
 
 
-async def test_a_worker_that_dies_idle_fails_nobody(two_backends):
+async def test_a_worker_that_dies_idle_fails_nobody(two_backends, monkeypatch):
+    def report_late(lifeline, channel, exit_code):
+        """On Windows, the call comes when the keeper has found none unread, but not said so."""
+
+        def send_late(report):
+            time.sleep(1)
+            lifeline.sendall(report)
+
+        keeper.report(SimpleNamespace(sendall=send_late), channel, exit_code)
+
+    monkeypatch.setattr(windows, "report", report_late)
     worker = psutil.Process(await in_process(jobs.pid)())
     worker.kill()
     eventually(lambda: not alive([worker.pid]))
+    await anyio.sleep(0.2)
     assert await in_process(jobs.pid)() != worker.pid
 
 

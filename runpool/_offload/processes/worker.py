@@ -11,13 +11,13 @@ event loop between waits, so a worker can serve one loop after another, in any t
 from __future__ import annotations
 
 import asyncio
-import select
 import signal
 import socket
 import sys
 import threading
 from collections import deque
 from contextlib import ExitStack, suppress
+from multiprocessing.connection import wait
 
 import anyio
 import anyio.lowlevel
@@ -52,7 +52,7 @@ class Worker:
 
     async def send(self, kind: int, pieces: Pieces) -> None:
         # Windows has only TCP sockets, on which the first write to a dead peer succeeds.
-        if sys.platform == "win32" and select.select([self._lifeline], [], [], 0)[0]:
+        if sys.platform == "win32" and wait([self._process.sentinel], timeout=0):
             self.left_call_unread = True
             raise ConnectionError
         moved = 0
