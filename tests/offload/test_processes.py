@@ -148,7 +148,8 @@ async def test_a_signal_that_kills_a_worker_is_named(two_backends):
         await in_process(jobs.die)(-signal.SIGKILL)
 
 
-async def test_a_worker_that_dies_idle_fails_nobody(two_backends, monkeypatch):
+@pytest.mark.parametrize("dead_for", [0, 0.2])
+async def test_a_worker_that_dies_idle_fails_nobody(two_backends, monkeypatch, dead_for):
     def report_late(lifeline, channel, exit_code):
         """On Windows, the call comes when the keeper has found none unread, but not said so."""
 
@@ -162,7 +163,7 @@ async def test_a_worker_that_dies_idle_fails_nobody(two_backends, monkeypatch):
     worker = psutil.Process(await in_process(jobs.pid)())
     worker.kill()
     eventually(lambda: not alive([worker.pid]))
-    await anyio.sleep(0.2)
+    await anyio.sleep(dead_for)
     assert await in_process(jobs.pid)() != worker.pid
 
 

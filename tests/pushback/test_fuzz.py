@@ -26,14 +26,11 @@ def test_outages_and_bad_items_in_every_shape(part):
         assert [*breaches(simulated_outages.play(seed, shape))] == [], (seed, shape)
 
 
-@pytest.mark.parametrize("seed", [10904, 11222])
-def test_a_probe_gets_past_a_key_that_opened_while_it_had_no_job(seed):
-    assert [*breaches(simulated_outages.play(seed, simulated_outages.drawn(seed)))] == []
-
-
 @pytest.mark.parametrize(
     "seed",
     [
+        pytest.param(10904, id="a probe gets past a key that opened while it had no job"),
+        pytest.param(11222, id="so does a probe in another shape"),
         pytest.param(7311152, id="the last items fill a stream's buffer"),
         pytest.param(8421022, id="a job is sent again before a later call is served"),
         pytest.param(8421604, id="calls are sent in the same instant"),

@@ -351,10 +351,11 @@ class Circuit(Standing):
             ticket = next(reversed(self.waiting))  # the furthest from those that have failed
         else:
             due_by = math.inf if self.is_open else now
-            # Or a crowd of bad items would take every probe from the jobs that the wait is for.
-            is_every_other = self.wait.probes % 2 == 1
+            # Alternate probes do, or a crowd of bad items would take all of them from the jobs that
+            # the wait is for. Not the first, since each served call begins a new wait.
+            avoids_suspects = self.wait.probes % 2 == 1
             ticket = self.waiting.choose_probe(
-                self.tools.random, due_by, _is_blocked, avoids_suspects=is_every_other
+                self.tools.random, due_by, _is_blocked, avoids_suspects=avoids_suspects
             )
         self.take_as_probe(ticket, now)
         self._release(ticket, now)
